@@ -1,0 +1,120 @@
+"""From the caller's arrays and options to a validated Problem. Every refusal of a shape or dtype is here."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import cast
+
+from haloconv import _options
+from haloconv._arrays import Library, View
+from haloconv._errors import ArgumentError
+from haloconv._options import MAX_AXIS, Options
+from haloconv._problem import ITEM_BYTES, MAX_ALIGNMENT, PRECISIONS, DType, Operand, Precision, Problem
+from haloconv._strides import dense_strides, overlaps_itself
+
+
+def _reorder(view: View, axes: tuple[int, ...]) -> View:
+    """Puts the axes in N C ... order, and gives an unbatched image a batch of one."""
+    shape, strides = view.shape, view.strides
+    if len(shape) < len(axes):
+        shape, strides = (1, *shape), (shape[0] * strides[0], *strides)
+    return dataclasses.replace(view, shape=tuple(shape[i] for i in axes), strides=tuple(strides[i] for i in axes))
+
+
+def _operand(view: View) -> Operand:
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    return Operand(cast(DType, view.dtype), view.shape, strides, view.alignment)
+
+
+def _check_dtypes_and_devices(views: Mapping[str, View]) -> None:
+    input, weight = views["input"], views["weight"]
+    allowed = {
+        "input": list(ITEM_BYTES),
+        "weight": list(ITEM_BYTES) if input.dtype == "float32" else [input.dtype],
+        "bias": list(dict.fromkeys([input.dtype, weight.dtype, "float32"])),
+    }
+    for name, view in views.items():
+        if view.dtype not in (dtypes := allowed.get(name, [input.dtype])):
+            given = "" if name == "input" else f" with {input.dtype} input"
+            raise ArgumentError(f"{name} has dtype {view.dtype}, but{given} it must be {' or '.join(dtypes)}")
+        if view.device != input.device:
+            raise ArgumentError(f"{name} is on {view.device}, but input is on {input.device}")
+        if view.device.kind != "cpu" and view.alignment < ITEM_BYTES[view.dtype]:
+            raise ArgumentError(f"{name} starts in the middle of a {view.dtype}, which {view.device} cannot read")
+
+
+def _check_shapes(views: Mapping[str, View], options: Options) -> None:
+    input, weight, ndim = views["input"], views["weight"], options.rank + 2
+    if len(input.shape) not in (ndim, ndim - 1):
+        raise ArgumentError(f"input has shape {input.shape}, but layout={options.layout!r} needs {ndim} axes, or no N")
+    if len(weight.shape) != ndim:
+        raise ArgumentError(
+            f"weight has shape {weight.shape}, but filter_layout={options.filter_layout!r} needs {ndim} axes"
+        )
+    for name, view, sizes in ("input", input, input.shape[1 - ndim :]), ("weight", weight, weight.shape):
+        if 0 in sizes:
+            raise ArgumentError(f"{name} has shape {view.shape}, but only the batch may be empty")
+        if max(view.shape) > MAX_AXIS:
+            raise ArgumentError(f"{name} has shape {view.shape}, but an axis may have at most {MAX_AXIS} elements")
+
+
+def _check_channels(input: View, weight: View, bias: View | None, groups: int, options: Options) -> None:
+    filters, channels = weight.shape[:2]
+    if filters % groups:
+        raise ArgumentError(f"groups={groups} does not divide the {filters} output channels of weight")
+    if input.shape[1] != channels * groups:
+        raise ArgumentError(
+            f"input has {input.shape[1]} channels in layout={options.layout!r}, but weight takes {channels * groups}: "
+            f"{channels} in filter_layout={options.filter_layout!r}, times groups={groups}"
+        )
+    if bias and bias.shape != (filters,):
+        raise ArgumentError(f"bias has shape {bias.shape}, but weight has {filters} output channels")
+
+
+def _precision(value: object, input: View, weight: View) -> Precision:
+    precision = _options.one_of("precision", value, PRECISIONS)
+    nothing_to_round = input.dtype != "float32" or (precision == "half" and weight.dtype == "float32")
+    return "fp32" if nothing_to_round else cast(Precision, precision)
+
+
+def describe(library: Library, views: Mapping[str, View], options: Options) -> tuple[Problem, View]:
+    """Returns the problem, and the result as the caller sees it. `views` has the arrays that were given, by name."""
+    image_axes, filter_axes = _options.image_axes(options), _options.filter_axes(options)
+    groups = _options.integer("groups", options.groups, 1)
+    if options.batch_invariant not in (True, False):
+        raise ArgumentError(f"batch_invariant={options.batch_invariant!r} must be True or False")
+    _check_dtypes_and_devices(views)
+    _check_shapes(views, options)
+    input, weight = _reorder(views["input"], image_axes), _reorder(views["weight"], filter_axes)
+    _check_channels(input, weight, views.get("bias"), groups, options)
+    axes = _options.spatial_axes(options, input.shape[2:], weight.shape[2:])
+
+    shape = (input.shape[0], weight.shape[0], *(axis.out_size for axis in axes))
+    layout_order = tuple(image_axes.index(i) for i in range(len(shape)))
+    strides = dense_strides(shape, library.output_order(input, weight, layout_order))
+    shown = layout_order[len(shape) - len(views["input"].shape) :]
+    result = View(
+        input.dtype, tuple(shape[i] for i in shown), tuple(strides[i] for i in shown), input.device, MAX_ALIGNMENT
+    )
+    for name in "residual", "out":
+        if name in views and views[name].shape != result.shape:
+            raise ArgumentError(f"{name} has shape {views[name].shape}, but the result has shape {result.shape}")
+    result = views.get("out", result)
+    output = _operand(_reorder(result, image_axes))
+    if not result.writable:
+        raise ArgumentError(f"out is a read-only {library.name} array")
+    if "out" in views and output.size and overlaps_itself(output):
+        raise ArgumentError(f"out overlaps itself: it has shape {result.shape} and strides {result.strides}")
+
+    problem = Problem(
+        axes=axes,
+        input=_operand(input),
+        weight=_operand(weight),
+        output=output,
+        bias=_operand(views["bias"]) if "bias" in views else None,
+        residual=_operand(_reorder(views["residual"], image_axes)) if "residual" in views else None,
+        groups=groups,
+        precision=_precision(options.precision, input, weight),
+        activation=_options.activation(options.activation),
+        batch_invariant=bool(options.batch_invariant),
+    )
+    return problem, result

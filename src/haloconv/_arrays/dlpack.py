@@ -1,0 +1,89 @@
+"""Arrays of any other library, read through DLPack. The protocol has no allocator, so they need `out=`."""
+
+import ctypes
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from haloconv._arrays.base import Device, Library, View, alignment_of
+from haloconv._strides import dense_strides
+
+_DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, 13 managed memory
+_TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_LEGACY_STREAM = 1  # DLPack's number for CUDA's stream 0, on which we launch
+_READ_ONLY = 1
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _export(array: Any) -> tuple[int, View]:
+    """Also makes the producer order its pending work before our stream.
+
+    The capsule is left unconsumed and so frees itself. The memory outlives it: it is the array's own, not a copy, and
+    the call holds the array until its kernels have finished.
+    """
+    on_cuda = _DEVICE_KINDS.get(array.__dlpack_device__()[0]) == "cuda"
+    stream = {"stream": _LEGACY_STREAM} if on_cuda else {}
+    try:
+        capsule = array.__dlpack__(**stream, max_version=(1, 0), copy=False)
+    except TypeError:  # a producer from before DLPack 1.0
+        capsule = array.__dlpack__(**stream)
+    name = _capsule_name(capsule)
+    if name == b"dltensor_versioned":
+        versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
+        tensor, writable = versioned.tensor, not versioned.flags & _READ_ONLY
+    else:
+        tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, name)), True
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape, range(len(shape)))
+    dtype = f"{_TYPE_NAMES.get(tensor.type_code, 'other')}{tensor.bits}" + f"x{tensor.lanes}" * (tensor.lanes != 1)
+    kind = _DEVICE_KINDS.get(tensor.device_type, f"DLPack device type {tensor.device_type}")
+    address = tensor.data + tensor.byte_offset
+    device = Device(kind, 0 if kind == "cpu" else tensor.device_id)
+    return address, View(dtype, shape, strides, device, alignment_of(address), writable)
+
+
+class DLPack(Library):
+    name = "DLPack"
+    has_streams = False
+
+    def identify(self, array: Any) -> tuple[int, Hashable]:
+        return _export(array)
+
+    def view(self, name: str, array: Any) -> View:
+        return _export(array)[1]
+
+    def allocator(
+        self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device
+    ) -> Callable[[], tuple[Any, int]] | None:
+        return None
+
+
+DLPACK = DLPack()

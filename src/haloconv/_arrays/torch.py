@@ -1,0 +1,84 @@
+"""PyTorch tensors, on PyTorch's current stream and caching allocator."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from haloconv._arrays.base import Device, Library, View, alignment_of
+from haloconv._errors import ArgumentError
+from haloconv._strides import channels_last_order, memory_order, suggests_channels_last
+
+
+class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Marks a result, so that a backward pass through it fails instead of leaving gradients silently empty."""
+
+    @staticmethod
+    def forward(context: Any, result: list[Any], *sources: Any) -> Any:
+        return result[0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> None:
+        raise NotImplementedError("haloconv.conv2d has no gradient; use torch.nn.functional.conv2d to train")
+
+
+class Torch(Library):
+    name = "PyTorch"
+
+    def identify(self, array: Any) -> tuple[int, Hashable]:
+        address = array.data_ptr()
+        return address, (array.shape, array.stride(), array.dtype, array.device, address & 15, array.is_neg())
+
+    def view(self, name: str, array: Any) -> View:
+        if array.layout != torch.strided or array.is_nested:
+            raise ArgumentError(f"{name} has layout {array.layout} or is nested; only plain strided tensors work")
+        if array.is_neg():
+            raise ArgumentError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+        device = Device(array.device.type, array.device.index or 0)
+        if array.numel() and not array.data_ptr() and device.kind != "meta":
+            raise ArgumentError(f"{name} is a {type(array).__name__} with no memory of its own")
+        dtype = str(array.dtype).removeprefix("torch.")
+        return View(dtype, tuple(array.shape), array.stride(), device, alignment_of(array.data_ptr()))
+
+    def allocator(
+        self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device
+    ) -> Callable[[], tuple[Any, int]]:
+        kind, where, empty = getattr(torch, dtype), torch.device(str(device)), torch.empty_strided
+
+        def allocate() -> tuple[Any, int]:
+            tensor = empty(shape, strides, dtype=kind, device=where)
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def stream_getter(self, device: Device) -> Callable[[], int]:
+        if device.kind != "cuda":
+            return super().stream_getter(device)
+        # What torch.compile's generated code calls; torch.cuda.current_stream() costs as much as a launch.
+        return functools.partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
+
+    def default_precision(self, array: Any) -> str:
+        if array.dtype is not torch.float32 or not array.is_cuda:
+            return "fp32"
+        cudnn = torch.backends.cudnn
+        allowed = cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+        return "tf32" if allowed else "fp32"
+
+    def output_order(self, input: View, weight: View, layout_order: tuple[int, ...]) -> tuple[int, ...]:
+        last = channels_last_order(len(input.shape))
+        named_last = layout_order == last and memory_order(input.shape, input.strides, last)[-1] == 1
+        suggested = any(suggests_channels_last(view.shape, view.strides) for view in (input, weight))
+        return last if named_last or suggested else tuple(range(len(last)))
+
+    def finish(self, result: Any, arrays: tuple[Any, ...]) -> Any:
+        if arrays[-1] is not None:
+            torch.autograd.graph.increment_version(result)  # as any in-place operation does, for autograd's checks
+        if torch.is_grad_enabled():
+            for array in arrays:
+                if array is not None and array.requires_grad:
+                    return _NoGradient.apply([result], array)
+        return result
+
+
+TORCH = Torch()

@@ -1,0 +1,74 @@
+"""The contract between the planner and a back end. Back ends are imported on first use, and never import each other."""
+
+import importlib
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Protocol, cast
+
+from haloconv._problem import Problem
+
+NAMES = ("cpu", "cuda")
+
+
+class Choice(Protocol):
+    """One way to run one problem on one target. It is frozen, and making one compiles nothing."""
+
+    @property
+    def kernel(self) -> str:
+        """The family's name."""
+
+    @property
+    def seconds(self) -> float:
+        """The cost model's estimate."""
+
+    @property
+    def packing(self) -> Hashable | None:
+        """The format into which the filter is rewritten first; None if it is read in place."""
+
+    @property
+    def packed_bytes(self) -> int: ...
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Scratch other than the packed filter, which the caller allocates."""
+
+    def explain(self) -> dict[str, str]:
+        """Labelled lines for people: at least "tile" and "split"."""
+
+
+class Program(Protocol):
+    """A built Choice. It is safe to call from several threads. Arguments are addresses, 0 for an absent array."""
+
+    def pack(self, weight: int, packed: int, stream: int) -> None:
+        """Called only where the choice has a packing. `weight` may have any alignment."""
+
+    def run(self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int) -> None:
+        """`weight` is the packed filter where the choice has a packing."""
+
+
+class Backend(Protocol):
+    """A back end is a module with these names."""
+
+    KERNELS: Sequence[str]  # its families; "plain" is the baseline, and is used only when asked for
+
+    def target(self, ordinal: int) -> Any:
+        """A frozen description of a device; its str() is for people."""
+
+    def why_not(self, kernel: str, problem: Problem, target: Any) -> str | None:
+        """Why a family cannot run a problem; None if it can. Pure."""
+
+    def candidates(self, kernel: str, problem: Problem, target: Any) -> Iterable[Choice]:
+        """At least one, wherever `why_not` gave None. Pure."""
+
+    def build(self, choice: Any, ordinal: int) -> Program: ...
+
+    def allocate(self, nbytes: int, ordinal: int) -> tuple[object, int]:
+        """An owner and its address, for arrays whose library lends no allocator."""
+
+    def copy(self, to: int, source: int, nbytes: int, ordinal: int, stream: int) -> None: ...
+
+    def synchronize(self, ordinal: int) -> None:
+        """Waits for stream 0."""
+
+
+def load(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))

@@ -1,0 +1,60 @@
+"""The disk store for compiled kernels. It is disposable: any fault in it costs a recompile and nothing else."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+_DIGEST_BYTES = 32
+_warned = False
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("HALOCONV_CACHE_DIR"):
+        return Path(chosen)
+    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
+    return Path(base, "haloconv")
+
+
+def kernel_directory() -> Path:
+    return directory() / "kernels"
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
+
+
+def cached(key: str, build: Callable[[], bytes]) -> bytes:
+    """The bytes stored under `key`, built and stored first if need be. `key` must hold all that they depend on."""
+    global _warned
+    name = hashlib.sha256(key.encode()).hexdigest()
+    path = kernel_directory() / name
+
+    def seal(payload: bytes) -> bytes:
+        return hashlib.sha256(name.encode() + payload).digest()
+
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == seal(stored[_DIGEST_BYTES:]):
+            return stored[_DIGEST_BYTES:]
+    payload = build()
+    try:
+        write_atomically(path, seal(payload) + payload)
+    except OSError as error:
+        if not _warned:
+            _warned = True
+            message = f"haloconv cannot store kernels in {path.parent} ({error}); set HALOCONV_CACHE_DIR to another"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return payload

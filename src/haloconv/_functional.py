@@ -1,0 +1,122 @@
+"""The public functions, over a bounded cache of prepared calls."""
+
+import os
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
+
+from haloconv._arrays import library_of
+from haloconv._call import Arrays, Call, find, identify, inspect
+from haloconv._options import Options, hashable
+from haloconv._plan import Plan
+
+Array = TypeVar("Array")
+Ints = int | Sequence[int]
+Padding = str | int | Sequence[int | Sequence[int]]
+ActivationName = str | tuple[str, float] | None
+
+KERNEL_VARIABLE = "HALOCONV_KERNEL"
+_MAX_CALLS = 1024  # several large networks' layers; planning one again takes milliseconds and no compile
+_calls: dict[Hashable, Call] = {}
+_calls_lock = threading.Lock()
+
+
+def _checked_options(arrays: Arrays, spelt: tuple[Any, ...]) -> Options:
+    library, _ = inspect(arrays)
+    options = Options(*hashable(spelt))
+    return (
+        options if options.precision is not None else options._replace(precision=library.default_precision(arrays[0]))
+    )
+
+
+def _convolve(arrays: Arrays, spelt: tuple[Any, ...], precision: str | None) -> Any:
+    if precision is None and hasattr(arrays[0], "is_cuda") and (library := library_of(arrays[0].__class__)):
+        precision = library.default_precision(arrays[0])  # PyTorch's flag can change between calls
+    call, addresses = find(_calls, arrays, (spelt, precision))
+    if call is None:
+        spelt = hashable(spelt)
+        call, addresses = find(_calls, arrays, (spelt, precision))
+    if call is None:
+        call = Call(arrays, _checked_options(arrays, spelt))
+        addresses, key = identify(call.library, arrays)
+        with _calls_lock:
+            if len(_calls) >= _MAX_CALLS:
+                del _calls[next(iter(_calls))]
+            _calls[key, (spelt, precision)] = call
+    return call.run(addresses, arrays)
+
+
+def conv2d(
+    input: Array,
+    weight: Any,
+    bias: Any = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str | Sequence[str] = "zeros",
+    layout: str = "NCHW",
+    filter_layout: str = "OIHW",
+    precision: str | None = None,
+    activation: ActivationName = None,
+    residual: Any = None,
+    out: Any = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+) -> Array:
+    """Returns `activation(convolution(input, weight) + bias + residual)`, summed in float32.
+
+    The first seven arguments are those of `torch.nn.functional.conv2d`. Arrays are NumPy, PyTorch, CuPy or JAX arrays
+    with any strides, and the result has the input's library, device, dtype and memory order.
+
+    Args:
+        padding: Also `((top, bottom), (left, right))`.
+        padding_mode: "zeros", "reflect", "replicate" or "circular"; one, or one for each axis.
+        layout: What the axes of input, residual and result mean: "NCHW" or "NHWC".
+        filter_layout: What the axes of weight mean: "OIHW", "OHWI" or "HWIO".
+        precision: For float32 input. "fp32" keeps float32 accuracy, "tf32" may round operands to TF32, and "half" may
+            round the input to a 16-bit filter's type. The default is "fp32", but PyTorch tensors follow PyTorch's flag.
+        activation: "relu", "relu6", "silu", "gelu", "gelu_tanh" or `("leaky_relu", slope)`.
+        residual: An array of the result's shape and dtype.
+        out: Where to write the result. It may be `residual`, and may overlap nothing else.
+        batch_invariant: Makes a sample's bits independent of the batch's size.
+        backend: "cuda" or "cpu". The default is where the arrays are.
+    """
+    kernel = os.environ.get(KERNEL_VARIABLE) or None
+    spelt = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision, activation,
+             batch_invariant, backend, kernel)  # fmt: skip
+    return _convolve((input, weight, bias, residual, out), spelt, precision)  # type: ignore[no-any-return]
+
+
+def plan(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str | Sequence[str] = "zeros",
+    layout: str = "NCHW",
+    filter_layout: str = "OIHW",
+    precision: str | None = None,
+    activation: ActivationName = None,
+    residual: Any = None,
+    out: Any = None,
+    batch_invariant: bool = False,
+    backend: str | None = None,
+    kernel: str | None = None,
+) -> Plan:
+    """Plans `conv2d` for arrays like these, without reading or writing them.
+
+    Args:
+        kernel: Keeps to one kernel family, such as the baseline "plain". The default is the environment variable
+            HALOCONV_KERNEL, and without it the cost model's choice.
+    """
+    kernel = (os.environ.get(KERNEL_VARIABLE) or None) if kernel is None else kernel
+    spelt = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision, activation,
+             batch_invariant, backend, kernel)  # fmt: skip
+    arrays = (input, weight, bias, residual, out)
+    return Plan(arrays, _checked_options(arrays, spelt))

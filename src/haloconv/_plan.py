@@ -1,0 +1,89 @@
+"""The public plan: a call whose options are fixed, and which can say how it runs."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from haloconv._arrays import View
+from haloconv._call import Arrays, Call, PackedFilter, find, identify, inspect
+from haloconv._errors import ArgumentError
+from haloconv._options import Options
+from haloconv._problem import MAX_ALIGNMENT
+
+__all__ = ["PackedFilter", "Plan"]
+
+
+def _geometry(view: View) -> dict[str, object]:
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    return {"dtype": view.dtype, "shape": view.shape, "device": str(view.device), "strides": strides}
+
+
+class Plan:
+    """An immutable convolution for arrays of fixed shapes, strides and dtypes. `haloconv.plan` makes one."""
+
+    __slots__ = ("_call", "_variants")
+
+    def __init__(self, arrays: Arrays, options: Options) -> None:
+        self._call = Call(arrays, options)
+        # Arrays may differ from the planned ones in alignment and in the optional arguments, and so need other code.
+        self._variants: dict[Hashable, Call] = {(identify(self._call.library, arrays)[1], None): self._call}
+
+    def __call__(self, input: Any, weight: Any, bias: Any = None, *, residual: Any = None, out: Any = None) -> Any:
+        arrays = (input, weight, bias, residual, out)
+        call, addresses = find(self._variants, arrays, None)
+        if call is None:
+            library, views = inspect(arrays)
+            self._check_fit("input", views["input"])
+            self._check_fit("weight", views["weight"], packed=isinstance(weight, PackedFilter))
+            addresses, key = identify(library, arrays)
+            call = self._variants.get((key, None)) or Call(arrays, self._call.options)
+            self._variants[key, None] = call
+        return call.run(addresses, arrays)
+
+    def _check_fit(self, name: str, view: View, packed: bool = False) -> None:
+        planned = _geometry(self._call.views[name])
+        for what, value in _geometry(view).items():
+            if value != planned[what] and not (packed and what == "strides"):
+                raise ArgumentError(f"{name} has {what} {value}, but the plan was made for {planned[what]}")
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory that a call borrows beside its result. Passing a packed filter saves the filter's share."""
+        return self._call.scratch_bytes
+
+    def explain(self) -> str:
+        """The kernel, tile and split, for people to read. The wording may change."""
+        call = self._call
+        lines = {
+            "backend": f"{call.backend_name} ({call.target})",
+            "kernel": call.choice.kernel,
+            **call.choice.explain(),
+            "filter": f"packed as {call.choice.packing}" if call.choice.packing else "read in place",
+            "scratch": f"{self.scratch_bytes} bytes",
+            "estimate": f"{call.choice.seconds * 1e6:.1f} us",
+        }
+        return "\n".join(f"{label + ':':<10}{text}" for label, text in lines.items())
+
+    def pack(self, weight: Any) -> PackedFilter:
+        """A snapshot of `weight` to pass in its place, which saves the packing that a call may otherwise do."""
+        if isinstance(weight, PackedFilter):
+            raise ArgumentError(f"weight={weight!r} is packed already")
+        call = self._call
+        library, views = inspect((weight, weight, None, None, None))
+        view = views["weight"]
+        self._check_fit("weight", view)
+        source = library.identify(weight)[0]
+        if call.choice.packing is None:
+            first, last = call.problem.weight.extent
+            owner, address = call.bytes_allocator(last - first + MAX_ALIGNMENT)()
+            address += -first + (source + first - address) % MAX_ALIGNMENT  # the same alignment, so the same kernel
+            call.backend.copy(address + first, source + first, last - first, call.device.ordinal, call.stream())
+        else:
+            owner, address = call.bytes_allocator(call.choice.packed_bytes)()
+            call.program.pack(source, address, call.stream())
+        call.wait_if_unordered()
+        made_under = (call.choice.packing, call.options.filter_layout, call.problem.groups)
+        return PackedFilter(view, made_under, owner, address)
+
+    def __repr__(self) -> str:
+        call = self._call
+        return f"<haloconv.Plan: {call.choice.kernel} on {call.device}, result {call.result.dtype} {call.result.shape}>"

@@ -1,0 +1,107 @@
+"""The float64 oracle, and the bound within which each element must agree with it. Arrays are in N C ... order."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from haloconv._problem import Activation, Axis, Problem
+
+_NUMPY_PADDING: dict[str, Any] = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_ROUNDOFF = {"float32": 2.0**-24, "tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+_SMALLEST = {"float32": 2.0**-149, "float16": 2.0**-24, "bfloat16": 2.0**-133}
+
+
+def convolve(input: np.ndarray, weight: np.ndarray, axes: tuple[Axis, ...], groups: int = 1) -> np.ndarray:
+    """The bare sums: one matrix product for each tap."""
+    padded = np.asarray(input, np.float64)
+    for i, axis in enumerate(axes, start=2):
+        widths = [(axis.pad_before, axis.pad_after) if j == i else (0, 0) for j in range(padded.ndim)]
+        padded = np.pad(padded, widths, _NUMPY_PADDING[axis.mode])
+    batch, (filters, channels) = len(padded), weight.shape[:2]
+    sizes = [axis.out_size for axis in axes]
+    sums = np.zeros((batch, groups, filters // groups, math.prod(sizes)))
+    for tap in itertools.product(*(range(axis.taps) for axis in axes)):
+        window = [
+            slice(t * axis.dilation, t * axis.dilation + (axis.out_size - 1) * axis.stride + 1, axis.stride)
+            for t, axis in zip(tap, axes, strict=True)
+        ]
+        pixels = padded[:, :, *window].reshape(batch, groups, channels, sums.shape[-1])
+        with np.errstate(invalid="ignore"):
+            sums += np.asarray(weight[:, :, *tap], np.float64).reshape(groups, -1, channels) @ pixels
+    return sums.reshape(batch, filters, *sizes)
+
+
+def activate(x: np.ndarray, activation: Activation | None) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        match activation and activation.name:
+            case "relu":
+                x = np.maximum(x, 0)
+            case "relu6":
+                x = np.clip(x, 0, 6)
+            case "silu":
+                x = x / (1 + np.exp(-x))
+            case "gelu":
+                x = x / 2 * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2))
+            case "gelu_tanh":
+                x = x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+            case "leaky_relu" if activation:
+                x = np.where(x < 0, x * activation.slope, x)
+    return x
+
+
+def tolerance(problem: Problem, expected: Any, magnitude: Any) -> Any:
+    """The error allowed in each element. It uses operators alone, so any array library can evaluate it.
+
+    `magnitude` is `sqrt(convolve(input**2, weight**2)) + abs(sums) + abs(bias) + abs(residual)`. Rounding errors are
+    independent, so they add like the root of the squares; the worst case would be wide enough to hide a lost term.
+    """
+    operands = {"fp32": None, "tf32": "tf32", "half": problem.weight.dtype}[problem.precision]
+    additions = 8 + 2 * math.sqrt(problem.terms)
+    if operands or problem.input.dtype != "float32":
+        additions += problem.terms / 4  # tensor cores truncate their sums, which is a bias
+    relative = additions * _ROUNDOFF["float32"] + (6 * _ROUNDOFF[operands] if operands else 0)
+    if problem.activation:
+        relative = (relative + 8 * _ROUNDOFF["float32"]) * max(1.2, abs(problem.activation.slope))  # its steepest slope
+    dtype = problem.output.dtype
+    rounded_input = _SMALLEST[problem.weight.dtype] * problem.terms if problem.precision == "half" else 0
+    return (
+        (1 + _ROUNDOFF[dtype]) * relative * magnitude
+        + _ROUNDOFF[dtype] * abs(expected)
+        + _SMALLEST[dtype]
+        + rounded_input
+    )
+
+
+def evaluate(
+    problem: Problem,
+    input: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None = None,
+    residual: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The exact result and each element's tolerance."""
+    input, weight = np.asarray(input, np.float64), np.asarray(weight, np.float64)
+    total = convolve(input, weight, problem.axes, problem.groups)
+    magnitude = np.sqrt(convolve(input**2, weight**2, problem.axes, problem.groups)) + abs(total)
+    for addend in (bias if bias is None else bias.reshape(-1, *[1] * len(problem.axes))), residual:
+        if addend is not None:
+            total, magnitude = total + np.asarray(addend, np.float64), magnitude + abs(np.asarray(addend, np.float64))
+    expected = activate(total, problem.activation)
+    return expected, tolerance(problem, expected, magnitude)
+
+
+def first_wrong(actual: np.ndarray, expected: np.ndarray, allowed: np.ndarray | float) -> str | None:
+    """Describes the first element that is out of bounds. Infinities and NaNs must match in kind."""
+    actual = np.asarray(actual, np.float64)
+    with np.errstate(invalid="ignore"):
+        close = np.isfinite(actual) & np.isfinite(expected) & (abs(actual - expected) <= allowed)
+    wrong = ~(close | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
+    if not wrong.any():
+        return None
+    at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+    return (
+        f"element {at} is {actual[at]:.9g}, expected {expected[at]:.9g} within "
+        f"{np.broadcast_to(allowed, wrong.shape)[at]:.3g}; {wrong.sum()} of {wrong.size} are wrong"
+    )

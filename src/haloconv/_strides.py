@@ -1,0 +1,72 @@
+"""Questions about memory order and overlap."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import numpy as np
+
+from haloconv._problem import Operand
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """Strides without gaps; `order` lists the axes from the outermost to the innermost."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def memory_order(shape: Sequence[int], strides: Sequence[int], default: Sequence[int]) -> tuple[int, ...]:
+    """Axes from the outermost to the innermost. Those whose stride says nothing keep their place in `default`."""
+    telling = [axis for axis in default if shape[axis] > 1 and strides[axis] != 0]
+    by_stride = iter(sorted(telling, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(by_stride) if axis in telling else axis for axis in default)
+
+
+def channels_last_order(ndim: int) -> tuple[int, ...]:
+    return (0, *range(2, ndim), 1)
+
+
+def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """PyTorch's judgement of an [N, C, ...] tensor, in which ambiguous ones count as channels-first."""
+    least = strides[1]
+    if least == 0 or 0 in shape:
+        return False
+    for axis in reversed(channels_last_order(len(shape))):
+        if strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
+
+
+def _phantom(operand: Operand, address: int) -> np.ndarray:
+    """A NumPy view for address arithmetic alone: the memory may be a device's, and is never read."""
+    interface = {
+        "version": 3,
+        "data": (address, True),
+        "typestr": f"|V{operand.item_bytes}",
+        "shape": operand.shape,
+        "strides": tuple(stride * operand.item_bytes for stride in operand.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def overlap(a: Operand, a_address: int, b: Operand, b_address: int) -> bool:
+    """Exact, so that disjoint slices of one buffer pass. A pair too hard to decide counts as overlapping."""
+    try:
+        return bool(np.shares_memory(_phantom(a, a_address), _phantom(b, b_address), 100_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlaps_itself(operand: Operand) -> bool:
+    """Two indices that meet first differ along some axis: compare its first slice with the later ones."""
+    for axis, size in enumerate(operand.shape):
+        if size > 1:
+            inner, strides = operand.shape[axis + 1 :], operand.strides[axis:]
+            first, later = (Operand(operand.dtype, (count, *inner), strides) for count in (1, size - 1))
+            origin = 1 << 60  # any address that negative strides keep positive
+            if overlap(first, origin, later, origin + strides[0] * operand.item_bytes):
+                return True
+    return False
