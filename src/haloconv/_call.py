@@ -53,9 +53,10 @@ def identify(library: Library, arrays: Arrays) -> tuple[list[int], tuple[Hashabl
 def inspect(arrays: Arrays) -> tuple[Library, dict[str, View]]:
     """Checks that each array can be used, and describes those that were given."""
     given = {name: a for i, (name, a) in enumerate(zip(ARRAY_NAMES, arrays, strict=True)) if i < 2 or a is not None}
-    packed = given["weight"] if isinstance(given["weight"], PackedFilter) else None
+    packed = isinstance(given["weight"], PackedFilter)
     library = common_library({name: a for name, a in given.items() if not (packed and name == "weight")})
-    return library, {name: a._view if a is packed and packed else library.view(name, a) for name, a in given.items()}
+    views = {name: a._view if type(a) is PackedFilter else library.view(name, a) for name, a in given.items()}
+    return library, views
 
 
 def find(calls: dict[Hashable, "Call"], arrays: Arrays, extra: Hashable) -> tuple["Call | None", list[int]]:
@@ -132,7 +133,7 @@ class Call:
 
     @functools.cached_property
     def _extents(self) -> list[tuple[int, int] | None]:
-        return [operand and operand.extent for operand in self.problem.operands]
+        return [operand.extent if operand else None for operand in self.problem.operands]
 
     def _check_out(self, addresses: list[int], arrays: Arrays) -> None:
         problem: Problem = self.problem

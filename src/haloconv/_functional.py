@@ -5,7 +5,7 @@ import threading
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
-from haloconv._arrays import library_of
+from haloconv._arrays import Library, library_of
 from haloconv._call import Arrays, Call, find, identify, inspect
 from haloconv._options import Options, hashable
 from haloconv._plan import Plan
@@ -21,24 +21,23 @@ _calls: dict[Hashable, Call] = {}
 _calls_lock = threading.Lock()
 
 
-def _checked_options(arrays: Arrays, spelt: tuple[Any, ...]) -> Options:
-    library, _ = inspect(arrays)
+def _options(library: Library, input: Any, spelt: tuple[Any, ...]) -> Options:
     options = Options(*hashable(spelt))
-    return (
-        options if options.precision is not None else options._replace(precision=library.default_precision(arrays[0]))
-    )
+    return options._replace(precision=library.default_precision(input)) if options.precision is None else options
 
 
 def _convolve(arrays: Arrays, spelt: tuple[Any, ...], precision: str | None) -> Any:
-    if precision is None and hasattr(arrays[0], "is_cuda") and (library := library_of(arrays[0].__class__)):
-        precision = library.default_precision(arrays[0])  # PyTorch's flag can change between calls
+    input = arrays[0]
+    if precision is None and (library := library_of(input.__class__)):
+        precision = library.default_precision(input)  # PyTorch's flag can change between calls
     call, addresses = find(_calls, arrays, (spelt, precision))
     if call is None:
-        spelt = hashable(spelt)
+        spelt = hashable(spelt)  # lists, as PyTorch's own code passes them
         call, addresses = find(_calls, arrays, (spelt, precision))
     if call is None:
-        call = Call(arrays, _checked_options(arrays, spelt))
-        addresses, key = identify(call.library, arrays)
+        library = inspect(arrays)[0]
+        call = Call(arrays, _options(library, input, spelt))
+        addresses, key = identify(library, arrays)
         with _calls_lock:
             if len(_calls) >= _MAX_CALLS:
                 del _calls[next(iter(_calls))]
@@ -119,4 +118,4 @@ def plan(
     spelt = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision, activation,
              batch_invariant, backend, kernel)  # fmt: skip
     arrays = (input, weight, bias, residual, out)
-    return Plan(arrays, _checked_options(arrays, spelt))
+    return Plan(arrays, _options(inspect(arrays)[0], input, spelt))

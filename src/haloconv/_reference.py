@@ -27,9 +27,9 @@ def convolve(input: np.ndarray, weight: np.ndarray, axes: tuple[Axis, ...], grou
             slice(t * axis.dilation, t * axis.dilation + (axis.out_size - 1) * axis.stride + 1, axis.stride)
             for t, axis in zip(tap, axes, strict=True)
         ]
-        pixels = padded[:, :, *window].reshape(batch, groups, channels, sums.shape[-1])
+        pixels = padded[(..., *window)].reshape(batch, groups, channels, sums.shape[-1])
         with np.errstate(invalid="ignore"):
-            sums += np.asarray(weight[:, :, *tap], np.float64).reshape(groups, -1, channels) @ pixels
+            sums += np.asarray(weight[(..., *tap)], np.float64).reshape(groups, -1, channels) @ pixels
     return sums.reshape(batch, filters, *sizes)
 
 

@@ -14,7 +14,7 @@ class CuPy(Library):
 
     def identify(self, array: Any) -> tuple[int, Hashable]:
         data = array.data
-        return data.ptr, (type(array), array.shape, array.strides, array.dtype, data.device_id, data.ptr & 15)
+        return data.ptr, (array.shape, array.strides, array.dtype, data.device_id, data.ptr & 15)
 
     def view(self, name: str, array: Any) -> View:
         strides = element_strides(name, array.strides, array.shape, array.itemsize)

@@ -14,7 +14,7 @@ class NumPy(Library):
 
     def identify(self, array: Any) -> tuple[int, Hashable]:
         address, read_only = array.__array_interface__["data"]
-        return address, (type(array), array.shape, array.strides, array.dtype, address & 15, read_only)
+        return address, (array.__class__, array.shape, array.strides, array.dtype, address & 15, read_only)
 
     def view(self, name: str, array: Any) -> View:
         if type(array).__module__.startswith("numpy.ma"):

@@ -1,0 +1,46 @@
+"""A kernel launch as plain data: all that the driver needs, and nothing that needs a driver."""
+
+import functools
+import struct
+from dataclasses import dataclass
+
+# The addresses that every kernel gets, in order; 0 for an absent array. The packing kernel's output is the packed filter.
+POINTERS = ("input", "weight", "bias", "residual", "output", "workspace")
+MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A view of one array for the copy engine. It has five axes, the innermost first, and that one is dense."""
+
+    pointer: str  # one of POINTERS
+    dtype: str  # "float16", "bfloat16", "float32", or "tf32" for float32 that is rounded on its way in
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes, of the four outer axes
+    box: tuple[int, ...]  # what one copy moves
+    swizzle_bytes: int  # 0, 32, 64 or 128
+    steps: tuple[int, ...] = (1, 1, 1, 1, 1)  # a copy takes every step-th element of its box
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The kernel's one parameter is a struct: the tensor maps, then the pointers, then `values` as 64-bit integers."""
+
+    name: str  # of the entry point
+    stub: str  # compile-time settings, and an #include of the kernel's file
+    blocks: int
+    threads: int
+    shared_bytes: int
+    values: tuple[int, ...]
+    maps: tuple[TensorMap, ...] = ()
+
+    @property
+    def pointers_offset(self) -> int:
+        return MAP_BYTES * len(self.maps)
+
+    @functools.cached_property
+    def blank_parameter(self) -> bytes:
+        """The struct with zeros for maps and pointers, padded as a struct that holds maps is."""
+        head = bytes(self.pointers_offset + 8 * len(POINTERS))
+        whole = head + struct.pack(f"{len(self.values)}Q", *(value % 2**64 for value in self.values))
+        return whole + bytes(-len(whole) % 64)
