@@ -1,0 +1,82 @@
+"""From a routine's generator to the address of its machine code, by way of the disk cache."""
+
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Hashable
+from importlib import resources
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from haloconv import _cache, _problem
+from haloconv._backends import cpu
+from haloconv._backends.cpu import routines
+from haloconv._backends.cpu.machine import Machine
+from haloconv._backends.cpu.routines.code import Code
+from haloconv._errors import BackendError
+
+Generator = Callable[..., None]
+
+# Each engine owns one routine's code. They are never freed: no option is a size, so there are few.
+_loaded: dict[Hashable, tuple[Any, int]] = {}
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compile
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@functools.cache
+def generator_digest() -> str:
+    """Changes whenever the source that shapes the machine code does."""
+    digest = hashlib.sha256(repr((_problem.PADDING_MODES, _problem.ITEM_BYTES)).encode())
+    for package in cpu, routines:
+        for file in sorted(resources.files(package).iterdir(), key=lambda file: file.name):
+            if file.name.endswith((".py", ".pyc")):
+                digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _target_machine(machine: Machine) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(cpu=machine.cpu, features=machine.features, opt=3, jit=True)
+
+
+def compile_routine(machine: Machine, generator: Generator, *options: Hashable) -> bytes:
+    """An object file. `machine` need not be the host."""
+    code = Code(machine)
+    generator(code, *options)
+    target_machine = _target_machine(machine)
+    module = llvm.parse_assembly(code.finish(), llvm.create_context())
+    module.data_layout = str(target_machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The generators vectorise and unroll what is worth it; more of either only lengthens the compile.
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(target_machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(target_machine.emit_object(module))
+
+
+def _load(machine: Machine, object_file: bytes) -> tuple[Any, int]:
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise BackendError(f"the CPU back end generates machine code, which this system forbids: {error}") from error
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(machine))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+    engine.finalize_object()
+    return engine, engine.get_function_address(Code.ENTRY)
+
+
+def routine_address(machine: Machine, generator: Generator, *options: Hashable) -> int:
+    key = (machine, generator.__name__, options)
+    with _lock:
+        if key not in _loaded:
+            stored_as = repr(("cpu", llvmlite.__version__, llvm.llvm_version_info, generator_digest(), key))
+            object_file = _cache.cached(stored_as, lambda: compile_routine(machine, generator, *options))
+            _loaded[key] = _load(machine, object_file)
+        return _loaded[key][1]

@@ -1,0 +1,63 @@
+"""What the planner and the compiler know about a processor. It is plain data, so any width can be tested anywhere."""
+
+import functools
+from dataclasses import dataclass
+
+from haloconv._backends.cpu.threads import usable_cores
+from haloconv._errors import BackendError
+
+# Float32 lanes and vector registers, by the LLVM feature that brings them; the widest first.
+_VECTOR_UNITS = {"avx512f": (16, 32), "avx": (8, 16), "neon": (4, 32)}
+_SSE = (4, 16)  # also a fair guess at any other architecture, where LLVM lowers the vectors as it can
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that generated code depends on. LLVM splits or widens vectors, so any `lanes` runs on any `cpu`."""
+
+    triple: str
+    cpu: str
+    features: str  # in LLVM's spelling: "+avx2,-avx512f"
+    lanes: int  # float32 values in a vector: 4, 8 or 16
+    registers: int  # vector registers: 16 or 32
+
+    @property
+    def converts_float16(self) -> bool:
+        """Whether the processor has instructions for it. Elsewhere LLVM would call a library that may be absent."""
+        return "+f16c" in self.features.split(",") or _is_arm64(self.triple)
+
+
+@dataclass(frozen=True)
+class Target:
+    machine: Machine
+    cores: int  # the most threads that a call will use
+
+    def __str__(self) -> str:
+        return f"{self.machine.cpu}, {self.machine.lanes} lanes, {self.cores} core{'s' * (self.cores > 1)}"
+
+
+def _is_arm64(triple: str) -> bool:
+    return triple.startswith(("aarch64", "arm64"))
+
+
+def describe_machine(triple: str, cpu: str, features: str) -> Machine:
+    present = features.split(",") + ["+neon"] * _is_arm64(triple)  # macOS lists no features
+    lanes, registers = next((unit for name, unit in _VECTOR_UNITS.items() if f"+{name}" in present), _SSE)
+    return Machine(triple, cpu, features, lanes, registers)
+
+
+@functools.cache
+def host_machine() -> Machine:
+    try:
+        import llvmlite.binding as llvm
+    except (ImportError, OSError) as error:
+        raise BackendError(f"the CPU back end needs llvmlite ({error}); run: pip install llvmlite") from error
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on this system, so the processor's name alone decides
+        features = ""
+    return describe_machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def host() -> Target:
+    return Target(host_machine(), usable_cores())

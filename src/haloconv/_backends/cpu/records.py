@@ -1,0 +1,140 @@
+"""What Python tells generated code at run time, as blocks of 64-bit integers.
+
+A record is a dataclass whose fields are numbers, or tuples with one number for each of the AXES axes. Python fills one
+with `int`s and packs it; a routine reads the same class back, filled with IR values (`Code.read`). Steps are in bytes.
+"""
+
+import ctypes
+import dataclasses
+import struct
+import typing
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from haloconv._problem import PADDING_MODES, Axis, Operand, Problem
+
+T = TypeVar("T")
+AXES = 4  # the batch is one more axis, with one tap; absent axes have size 1 and come first
+WORD_BYTES = 8
+FLOAT_BYTES = 4
+
+
+def is_per_axis(field: "dataclasses.Field[Any]") -> bool:
+    return typing.get_origin(field.type) is tuple
+
+
+def words(values: Iterable[int]) -> "ctypes.Array[ctypes.c_int64]":
+    listed = list(values)
+    return (ctypes.c_int64 * len(listed))(*listed)
+
+
+def pack(record: Any) -> "ctypes.Array[ctypes.c_int64]":
+    values = (getattr(record, field.name) for field in dataclasses.fields(record))
+    return words(word for value in values for word in (value if isinstance(value, tuple) else (value,)))
+
+
+class Job(NamedTuple, Generic[T]):
+    """The head of the block that one call's threads share. The three counters below follow it, starting at zero."""
+
+    input: T
+    weight: T
+    bias: T
+    residual: T
+    output: T
+    workspace: T
+    geometry: T
+    schedule: T  # the kernel family's own record
+    tasks: T
+
+
+NEXT_TASK_WORD, NEXT_SLOT_WORD, STOP_WORD, JOB_WORDS = range(len(Job._fields), len(Job._fields) + 4)
+
+
+@dataclass(frozen=True)
+class Geometry(Generic[T]):
+    """A Problem's sizes and strides."""
+
+    groups: T
+    channels: T  # per group
+    filters: T  # per group
+    size: tuple[T, ...]
+    out_size: tuple[T, ...]
+    taps: tuple[T, ...]
+    stride: tuple[T, ...]
+    dilation: tuple[T, ...]
+    pad_before: tuple[T, ...]
+    mode: tuple[T, ...]  # an index into PADDING_MODES
+    input_step: tuple[T, ...]
+    weight_step: tuple[T, ...]
+    residual_step: tuple[T, ...]
+    output_step: tuple[T, ...]
+    input_channel_step: T
+    weight_filter_step: T
+    weight_channel_step: T
+    bias_step: T
+    residual_channel_step: T
+    output_channel_step: T
+    slope_bits: T  # leaky_relu's slope, as a float32
+
+
+class _Walk(NamedTuple):
+    """An axis, and each array's step along it."""
+
+    axis: Axis
+    input: int = 0
+    weight: int = 0
+    residual: int = 0
+    output: int = 0
+
+
+def _step(operand: Operand | None, dimension: int) -> int:
+    return operand.strides[dimension] * operand.item_bytes if operand else 0
+
+
+def _continues(outer: _Walk, inner: _Walk) -> bool:
+    """Whether two axes are one long row in every array, as in most 1x1 layers."""
+    pairs = zip(outer[1:], inner[1:], strict=True)
+    return outer.axis.is_identity and inner.axis.is_identity and all(a == b * inner.axis.size for a, b in pairs)
+
+
+def _walks(problem: Problem) -> list[_Walk]:
+    input, weight, _, residual, output = problem.operands
+    given = [_Walk(Axis(problem.batch, 1), _step(input, 0), 0, _step(residual, 0), _step(output, 0))]
+    for dimension, axis in enumerate(problem.axes, start=2):
+        given.append(_Walk(axis, *(_step(operand, dimension) for operand in (input, weight, residual, output))))
+    walks: list[_Walk] = []
+    for walk in given:
+        if walks and _continues(walks[-1], walk):
+            walks[-1] = walk._replace(axis=replace(walk.axis, size=walks[-1].axis.size * walk.axis.size))
+        elif walk.axis.padded_size > 1:
+            walks.append(walk)
+    return [_Walk(Axis(1, 1))] * (AXES - len(walks)) + walks
+
+
+def geometry_of(problem: Problem) -> Geometry[int]:
+    axes, input_step, weight_step, residual_step, output_step = zip(*_walks(problem), strict=True)
+    slope = ctypes.c_float(problem.activation.slope if problem.activation else 0)
+    return Geometry(
+        groups=problem.groups,
+        channels=problem.in_channels,
+        filters=problem.out_channels,
+        size=tuple(axis.size for axis in axes),
+        out_size=tuple(axis.out_size for axis in axes),
+        taps=tuple(axis.taps for axis in axes),
+        stride=tuple(axis.stride for axis in axes),
+        dilation=tuple(axis.dilation for axis in axes),
+        pad_before=tuple(axis.pad_before for axis in axes),
+        mode=tuple(PADDING_MODES.index(axis.mode) for axis in axes),
+        input_step=input_step,
+        weight_step=weight_step,
+        residual_step=residual_step,
+        output_step=output_step,
+        input_channel_step=_step(problem.input, 1),
+        weight_filter_step=_step(problem.weight, 0),
+        weight_channel_step=_step(problem.weight, 1),
+        bias_step=_step(problem.bias, 0),
+        residual_channel_step=_step(problem.residual, 1),
+        output_channel_step=_step(problem.output, 1),
+        slope_bits=struct.unpack("i", bytes(slope))[0],
+    )

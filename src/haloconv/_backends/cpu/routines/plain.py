@@ -1,0 +1,57 @@
+"""The baseline: one output at a time, straight from the definition."""
+
+from haloconv._backends.cpu.records import AXES, Geometry
+from haloconv._backends.cpu.routines.code import Code, Int, Variable, dot, unravel
+from haloconv._backends.cpu.routines.common import each_task, read_job, return_if_stopped, source_index
+from haloconv._backends.cpu.routines.numerics import Floats, activate, load, narrow
+from haloconv._problem import DType
+
+
+def plain(
+    code: Code, dtype: DType, weight_dtype: DType, bias_dtype: DType | None, has_residual: bool, activation: str | None
+) -> None:
+    """routine(job). A task is a run of outputs; the schedule is one word, their number."""
+    (job_address,) = code.arguments(1)
+    job = read_job(job_address)
+    geometry: Geometry[Int] = code.read(Geometry, job.geometry)
+    task_outputs = job.schedule.word(0)
+    batch, depth, height, width = geometry.out_size
+    outputs = geometry.groups * geometry.filters * batch * depth * height * width
+    zero = Floats.zeros(code, 1)
+
+    def tap_sum(pixels: Int, weights: Int, exists: Int) -> Floats:
+        total = Variable(code, zero.value)
+        with code.loop(0, geometry.channels) as channel:
+            pixel = Variable(code, zero.value)
+            with code.when(exists):
+                pixel.set(load(pixels, dtype, 1, channel * geometry.input_channel_step).value)
+            weight = load(weights, weight_dtype, 1, channel * geometry.weight_channel_step)
+            total.set(weight.multiply_add(Floats(code, pixel.get()), Floats(code, total.get())).value)
+        return Floats(code, total.get())
+
+    def window_sum(group: Int, filter: Int, position: list[Int]) -> Floats:
+        total = Variable(code, zero.value)
+        with code.loops(geometry.taps) as tap:
+            return_if_stopped(code, job_address)
+            pixels, exists = job.input + group * geometry.channels * geometry.input_channel_step, group >= 0
+            for i in range(AXES):
+                index = position[i] * geometry.stride[i] + tap[i] * geometry.dilation[i] - geometry.pad_before[i]
+                source, inside = source_index(geometry, i, index)
+                pixels, exists = pixels + source * geometry.input_step[i], exists & inside
+            weights = job.weight + filter * geometry.weight_filter_step + dot(tap, geometry.weight_step)
+            total.set((tap_sum(pixels, weights, exists) + Floats(code, total.get())).value)
+        return Floats(code, total.get())
+
+    with (
+        each_task(code, job_address, job.tasks) as task,
+        code.loop(task * task_outputs, outputs.min((task + 1) * task_outputs)) as index,
+    ):
+        filter, *position = unravel(index, [geometry.groups * geometry.filters, *geometry.out_size])
+        total = window_sum(filter // geometry.filters, filter, position)
+        if bias_dtype:
+            total += load(job.bias, bias_dtype, 1, filter * geometry.bias_step)
+        if has_residual:
+            offset = filter * geometry.residual_channel_step + dot(position, geometry.residual_step)
+            total += load(job.residual, dtype, 1, offset)
+        result = narrow(activate(total, activation, geometry.slope_bits), dtype)
+        job.output.store(result, filter * geometry.output_channel_step + dot(position, geometry.output_step))

@@ -1,0 +1,119 @@
+"""Runs one native function on several threads at once. The function itself hands out the work."""
+
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+
+# Python handles a signal only between bytecodes, so the main thread waits in steps of this length.
+_SIGNAL_POLL_SECONDS = 0.05
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_limit() -> int:
+    """The least of the affinity's size, OMP_NUM_THREADS and, if PyTorch is loaded, its setting."""
+    limit = usable_cores()
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and int(outermost) > 0:
+        limit = min(limit, int(outermost))
+    if torch_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        limit = min(limit, torch_threads())
+    return limit
+
+
+class _Share:
+    """One helper's part in a call. Whoever takes the lock first decides whether it happens."""
+
+    def __init__(self, work: Callable[[], None], finished: "queue.SimpleQueue[None]") -> None:
+        self._work, self._finished = work, finished
+        self._lock = threading.RLock()  # re-entrant, so that an interrupted `close` can be repeated
+
+    def perform(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                self._work()
+            finally:
+                self._lock.release()
+                self._finished.put(None)
+
+    def close(self) -> None:
+        """Waits for a helper that has started, and turns away one that has not."""
+        self._lock.acquire()
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child has none of its parent's threads."""
+        self.shares: queue.SimpleQueue[_Share] = queue.SimpleQueue()
+        self._size = 0
+        self._growing = threading.Lock()
+
+    def reserve(self, helpers: int) -> int:
+        """Returns how many of them there are: the system may refuse threads, as it does at interpreter shutdown."""
+        if sys.is_finalizing():
+            return 0
+        with self._growing:
+            while self._size < helpers:
+                try:
+                    threading.Thread(target=self._serve, name=f"haloconv-{self._size}", daemon=True).start()
+                except RuntimeError:
+                    break
+                self._size += 1
+            return min(helpers, self._size)
+
+    def _serve(self) -> None:
+        while True:
+            self.shares.get().perform()
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.reset)
+
+
+def _wait_for_one(finished: "queue.SimpleQueue[None]") -> None:
+    while True:
+        try:
+            return finished.get(timeout=_SIGNAL_POLL_SECONDS)
+        except queue.Empty:
+            continue
+
+
+def _close_despite_interrupts(shares: list[_Share]) -> None:
+    while shares:
+        try:
+            shares[-1].close()
+            shares.pop()
+        except KeyboardInterrupt:  # an exception is on its way to the caller already
+            continue
+
+
+def run(work: Callable[[], None], stop: Callable[[], None], threads: int, is_long: bool) -> None:
+    """Calls `work` on at most `threads` threads; any one call of it would finish the job alone.
+
+    `stop` makes every `work` return soon. However this function ends, no `work` is running or will start.
+    The main thread takes no part in a long job, so that it is free to handle Ctrl-C.
+    """
+    stands_by = is_long and threading.current_thread() is threading.main_thread()
+    finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+    shares = [_Share(work, finished) for _ in range(_pool.reserve(threads if stands_by else threads - 1))]
+    try:
+        for share in shares:
+            _pool.shares.put(share)
+        if stands_by and shares:
+            _wait_for_one(finished)
+        else:
+            work()
+        for share in shares:
+            share.close()
+    except BaseException:
+        stop()
+        _close_despite_interrupts(shares)
+        raise
