@@ -1,0 +1,27 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from haloconv import _backends
+
+pytest.register_assert_rewrite("runners")
+
+
+def pytest_configure(config):
+    """Workers of pytest-xdist inherit the environment, and so share one cache of compiled kernels."""
+    os.environ.pop("HALOCONV_KERNEL", None)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    for threads in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":  # the workers fill the cores already
+        os.environ.setdefault(threads, "1")
+    if not os.environ.get("HALOCONV_CACHE_DIR"):
+        folder = os.environ["HALOCONV_CACHE_DIR"] = tempfile.mkdtemp(prefix="haloconv-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if on_gpu and not _backends.load("cuda").device_count():
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
