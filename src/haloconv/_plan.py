@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from haloconv._arrays import View
+from haloconv._backends import Choice
 from haloconv._call import Arrays, Call, PackedFilter, find, identify, inspect
 from haloconv._errors import ArgumentError
 from haloconv._options import Options
@@ -15,6 +16,18 @@ __all__ = ["PackedFilter", "Plan"]
 def _geometry(view: View) -> dict[str, object]:
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
     return {"dtype": view.dtype, "shape": view.shape, "device": str(view.device), "strides": strides}
+
+
+def explain_choice(backend_name: str, target: object, choice: Choice, scratch_bytes: int) -> str:
+    lines = {
+        "backend": f"{backend_name} ({target})",
+        "kernel": choice.kernel,
+        **choice.explain(),
+        "filter": f"packed as {choice.packing}" if choice.packing else "read in place",
+        "scratch": f"{scratch_bytes} bytes",
+        "estimate": f"{choice.seconds * 1e6:.1f} us",
+    }
+    return "\n".join(f"{label + ':':<10}{text}" for label, text in lines.items())
 
 
 class Plan:
@@ -53,15 +66,7 @@ class Plan:
     def explain(self) -> str:
         """The kernel, tile and split, for people to read. The wording may change."""
         call = self._call
-        lines = {
-            "backend": f"{call.backend_name} ({call.target})",
-            "kernel": call.choice.kernel,
-            **call.choice.explain(),
-            "filter": f"packed as {call.choice.packing}" if call.choice.packing else "read in place",
-            "scratch": f"{self.scratch_bytes} bytes",
-            "estimate": f"{call.choice.seconds * 1e6:.1f} us",
-        }
-        return "\n".join(f"{label + ':':<10}{text}" for label, text in lines.items())
+        return explain_choice(call.backend_name, call.target, call.choice, self.scratch_bytes)
 
     def pack(self, weight: Any) -> PackedFilter:
         """A snapshot of `weight` to pass in its place, which saves the packing that a call may otherwise do."""

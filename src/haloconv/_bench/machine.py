@@ -1,0 +1,130 @@
+"""Where a run takes place: a device, and the array library that reaches it."""
+
+import importlib
+import importlib.util
+import os
+import platform
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import haloconv
+from haloconv import _backends
+from haloconv._arrays import Device
+from haloconv._errors import ArgumentError, BackendError
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: Device
+    torch: Any = None  # the module; without it, arrays are NumPy's
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.kind == "cuda"
+
+    @property
+    def name(self) -> str:
+        if self.is_cuda:
+            return str(self.torch.cuda.get_device_name(self.device.ordinal))
+        return f"{_processor_name()} ({_backends.load('cpu').target(0)})"
+
+    def versions(self) -> dict[str, str]:
+        found = {"haloconv": haloconv.__version__, "Python": platform.python_version(), "NumPy": np.__version__}
+        if self.torch:
+            found["PyTorch"] = str(self.torch.__version__)
+        if self.is_cuda:
+            found |= {"cuDNN": str(self.torch.backends.cudnn.version()), **cuda_backend().versions()}
+        return found
+
+    def available_bytes(self) -> float:
+        """The memory that new arrays could take; infinite where the system does not say."""
+        if self.is_cuda:
+            cuda = self.torch.cuda
+            return float(cuda.mem_get_info()[0] + cuda.memory_reserved() - cuda.memory_allocated())
+        if kib := _system_field("/proc/meminfo", "MemAvailable"):
+            return float(kib.split()[0]) * 1024
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")
+
+    def dtype(self, name: str) -> Any:
+        if self.torch:
+            return getattr(self.torch, name)
+        if name == "bfloat16" and not optional_module("ml_dtypes"):
+            raise BackendError("NumPy has no bfloat16 of its own: pip install ml_dtypes, or torch")
+        return np.dtype(name)
+
+    def empty(self, size: int, dtype: str) -> Any:
+        if self.torch:
+            return self.torch.empty(size, dtype=self.dtype(dtype), device=str(self.device))
+        return np.empty(size, self.dtype(dtype))
+
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> Any:
+        if self.torch:
+            return self.torch.zeros(shape, dtype=self.dtype(dtype), device=str(self.device))
+        return np.zeros(shape, self.dtype(dtype))
+
+    def normal(self, size: int, dtype: str, deviation: float = 1.0, seed: int = 0) -> Any:
+        if self.torch:
+            generator = self.torch.Generator(str(self.device)).manual_seed(seed)
+            return self.empty(size, dtype).normal_(0, deviation, generator=generator)
+        values = np.random.default_rng(seed).standard_normal(size, np.float32) * np.float32(deviation)
+        return values.astype(self.dtype(dtype), copy=False)
+
+    def float64(self, array: Any) -> Any:
+        """A dense copy, in the order of its axes."""
+        if self.torch:
+            return array.to(dtype=self.torch.float64, memory_format=self.torch.contiguous_format)
+        return array.astype(np.float64, order="C")
+
+
+def cuda_backend() -> Any:
+    """With `device_count` and `versions`, which are no part of the back ends' common protocol."""
+    return _backends.load("cuda")
+
+
+def optional_module(name: str) -> Any:
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
+
+
+def find_device(name: str | None) -> Device:
+    """Parses "cpu", "cuda" or "cuda:1". The default is the first card, if there is one."""
+    if name is None:
+        return Device("cuda" if cuda_backend().device_count() else "cpu")
+    if name == "cpu":
+        return Device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+        raise ArgumentError(f"--device {name} is not cpu, cuda or cuda:NUMBER")
+    device, count = Device("cuda", int(match[1] or 0)), cuda_backend().device_count()
+    if device.ordinal >= count:
+        raise BackendError(f"--device {name}, but {count} CUDA devices were found; `haloconv info` shows what is here")
+    return device
+
+
+def open_machine(name: str | None = None, warn: Callable[[str], None] = print) -> Machine:
+    """Makes the named device the current one, or else the best that can be used."""
+    device, torch = find_device(name), optional_module("torch")
+    if device.kind == "cuda" and not (torch and torch.cuda.is_available()):
+        lack = "timing and checking on CUDA need a CUDA build of PyTorch (pip install torch)"
+        if name is not None:
+            raise BackendError(lack)
+        warn(f"using the CPU, as {lack}")
+        device = Device("cpu")
+    if device.kind == "cuda":
+        torch.cuda.set_device(device.ordinal)
+    return Machine(device, torch)
+
+
+def _system_field(path: str, field: str) -> str | None:
+    try:
+        match = re.search(rf"^{field}\s*:\s*(.+)$", Path(path).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return match[1] if match else None
+
+
+def _processor_name() -> str:
+    return _system_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()

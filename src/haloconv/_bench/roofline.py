@@ -1,0 +1,53 @@
+"""The ceilings of a machine as this run finds them: a large matrix product's speed, and a large copy's."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from haloconv._bench import peers
+from haloconv._bench.cases import MODES, Case, Mode
+from haloconv._bench.machine import Machine
+from haloconv._bench.timing import time_interleaved
+
+MATRIX_SIZE = {"cuda": 8192, "cpu": 1536}  # large enough to reach the peak, and still a matter of milliseconds
+COPY_BYTES = {"cuda": 2**29, "cpu": 2**27}  # several times the last cache
+
+
+@dataclass(frozen=True)
+class Roofline:
+    flops_per_second: dict[str, float]  # by the name of the mode in which the product ran
+    bytes_per_second: float  # read and written
+
+    def floor_seconds(self, case: Case, mode: Mode, machine: Machine) -> float:
+        arithmetic = case.flops / self.flops_per_second[_product_mode(mode, machine).name]
+        return max(arithmetic, case.problem(mode).least_bytes / self.bytes_per_second)
+
+
+def _product_mode(mode: Mode, machine: Machine) -> Mode:
+    """The arithmetic that a mode may use. A CPU widens everything to float32."""
+    if not machine.is_cuda:
+        return MODES["fp32"]
+    return MODES[{"float16": "fp16", "bfloat16": "bf16", "float32": mode.precision}[mode.weight_dtype]]
+
+
+def measure_roofline(modes: Iterable[Mode], machine: Machine) -> Roofline:
+    products = dict.fromkeys(_product_mode(mode, machine) for mode in modes)
+    return Roofline({mode.name: _product_speed(mode, machine) for mode in products}, _copy_speed(machine))
+
+
+def _product_speed(mode: Mode, machine: Machine) -> float:
+    size = MATRIX_SIZE[machine.device.kind]
+    a, b = (machine.normal(size * size, mode.dtype, seed=seed).reshape(size, size) for seed in (1, 2))
+    with peers.settings(mode, machine):
+        timings = time_interleaved({"product": lambda: a @ b.T}, machine, rounds=5)  # TF32 is fastest with b transposed
+    return 2 * size**3 / timings["product"].seconds
+
+
+def _copy_speed(machine: Machine) -> float:
+    nbytes = COPY_BYTES[machine.device.kind]
+    source = machine.normal(nbytes // 4, "float32")
+
+    def copy() -> Any:
+        return -source  # a kernel: in a graph, a plain copy may go to the card's slower copy engine
+
+    return 2 * nbytes / time_interleaved({"copy": copy}, machine, rounds=5)["copy"].seconds

@@ -1,0 +1,287 @@
+"""The `haloconv` command. It exits with 0 if all is well, 1 for a wrong result, and 2 if it could not do the job."""
+
+import importlib.metadata
+import itertools
+import os
+import platform
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+import haloconv
+from haloconv import _backends, _cache, _planner
+from haloconv._bench import case_files, report, runner, save, verify
+from haloconv._bench.cases import MODES, Mode
+from haloconv._bench.machine import Machine, cuda_backend, find_device, open_machine
+from haloconv._bench.results import Result, Run, summarise
+from haloconv._bench.roofline import measure_roofline
+from haloconv._bench.workload import Workload, compile_plans
+from haloconv._errors import ArgumentError, BackendError
+from haloconv._functional import KERNEL_VARIABLE
+from haloconv._plan import explain_choice
+from haloconv._problem import round_up
+
+app = typer.Typer(
+    help="Time, check and explain haloconv's convolutions.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_stdout = Console(markup=False, highlight=False, emoji=False)
+_stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CASES_HELP = (
+    f"Suites ({', '.join(case_files.SUITES)}), case files, - for standard input, or the numbers {case_files.ROW_FORM}."
+)
+Cases = Annotated[list[str], typer.Argument(metavar="CASES...", help=_CASES_HELP, show_default=False)]
+ModeOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--mode",
+        metavar="MODE,...",
+        help=f"{', '.join(MODES)} or all. Default: a ggml line's own, or else fp16 on CUDA and fp32 on the CPU.",
+    ),
+]
+DeviceOption = Annotated[
+    str | None, typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:NUMBER. Default: the best present.")
+]
+
+
+@app.command()
+def bench(
+    cases: Annotated[list[str] | None, typer.Argument(metavar="[CASES]...", help=_CASES_HELP)] = None,
+    mode: ModeOption = None,
+    device: DeviceOption = None,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,...",
+            help="Who runs beside haloconv: cudnn, cublas, onednn, im2col, plain, or none. Default: all that can.",
+        ),
+    ] = None,
+    format: Annotated[str, typer.Option(metavar="table|ggml", help="What to print. Default: table.")] = "table",
+    output: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Also write a .csv, .json, .png, .svg or .pdf file. May be repeated."),
+    ] = None,
+) -> None:
+    """Time haloconv beside its peers, and check every result.
+
+    With no CASES it runs a selection that takes about a minute.
+    """
+    as_ggml, outputs, modes = _one_of("--format", format, ("table", "ggml")) == "ggml", output or [], _modes(mode)
+    loaded = case_files.load(cases or [], _warn)
+    save.validate_outputs(outputs, [*case_files.SUITES.values(), *_input_paths(cases or [])])
+    machine = open_machine(device, _warn)
+    contenders = _contenders(against or (["none"] if as_ggml and not outputs else None), machine)
+    loaded = loaded or (case_files.suite("ggml") if as_ggml else runner.default_cases(machine))
+    jobs = runner.list_jobs(loaded, modes, MODES["fp32"] if as_ggml else _default_mode(machine.device.kind))
+    runner.require_room(jobs, machine)
+    if as_ggml:
+        for job in jobs:
+            report.ggml_call(*job)  # raises now, not after the timing
+
+    _compile_ahead(jobs, machine, contenders)
+    run = Run(machine.name, machine.versions(), measure_roofline((mode for _, mode in jobs), machine))
+    (_stderr if as_ggml else _stdout).print(report.preamble(run))
+    with _progress() as progress:
+        task = progress.add_task("Timing", total=len(jobs))
+        for _, grouped in itertools.groupby(jobs, key=lambda job: (job[0].suite, job[1])):
+            group = list(grouped)
+            if not as_ggml:
+                _show(progress, report.heading(*group[0]))
+            try:
+                for job in group:
+                    result = runner.measure(*job, machine, contenders, run.roofline)
+                    run = replace(run, results=(*run.results, result))
+                    progress.advance(task)
+                    _show(progress, Text(report.ggml_line(result)) if as_ggml else report.layer(result))
+            finally:  # a run that is cut short keeps what it has measured
+                _save(run, (path for path in outputs if not save.is_plot(path)))
+    if not as_ggml:
+        _stdout.print("", report.summary_table(summarise(run.results), run.device), sep="\n")
+    _save(run, filter(save.is_plot, outputs))
+    _exit_if_wrong(run.results)
+
+
+@app.command()
+def check(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) -> None:
+    """Compare every element with float64, on random data."""
+    modes, loaded = _modes(mode), case_files.load(cases, _warn)
+    machine = open_machine(device, _warn)
+    jobs = runner.list_jobs(loaded, modes, _default_mode(machine.device.kind))
+    runner.require_room(jobs, machine)
+    _compile_ahead(jobs, machine, ())
+    failures = 0
+    for case, job_mode in jobs:
+        workload = Workload.random(case, job_mode, machine)
+        fault = verify.check(workload, workload.conv2d()())
+        failures += fault is not None
+        verdict = Text(f"Failed: {fault}", "red") if fault else Text("Passed", "green")
+        label = f"{report.printable(case.label)}, {job_mode.name}, {machine.device}: "
+        _stdout.print(Text(label).append(verdict), soft_wrap=True)
+    if len(jobs) > 1:
+        _stdout.print(f"Failed {failures} of {len(jobs)}" if failures else f"Passed all {len(jobs)}")
+    raise typer.Exit(1 if failures else 0)
+
+
+@app.command()
+def explain(
+    cases: Cases,
+    mode: ModeOption = None,
+    device: DeviceOption = None,
+    card: Annotated[
+        str | None,
+        typer.Option("--card", metavar="CARD", help="Plan for a card that need not be present, such as h100."),
+    ] = None,
+) -> None:
+    """Print the plan for each case, without running it."""
+    modes, loaded = _modes(mode), case_files.load(cases, _warn)
+    if card is None:
+        kind, ordinal = find_device(device)
+        target = _backends.load(kind).target(ordinal)
+    elif device is None:
+        from haloconv._backends.cuda.target import CARDS
+
+        kind, target = "cuda", CARDS[_one_of("--card", card.lower(), tuple(CARDS))]
+    else:
+        raise ArgumentError(f"--card {card} and --device {device} both say what to plan for; give one of them")
+    kernel = os.environ.get(KERNEL_VARIABLE) or None
+    for index, (case, job_mode) in enumerate(runner.list_jobs(loaded, modes, _default_mode(kind))):
+        choice = _planner.choose(_backends.load(kind), case.problem(job_mode), target, kernel)
+        scratch_bytes = round_up(choice.packed_bytes, 256) + choice.workspace_bytes
+        _stdout.print("\n" * (index > 0) + f"{report.printable(case.label)}, {job_mode.name}", style="bold")
+        _stdout.print(explain_choice(kind, target, choice, scratch_bytes), soft_wrap=True)
+
+
+@app.command()
+def info() -> None:
+    """Print the devices, the versions and the kernel cache."""
+    cuda = cuda_backend()
+    cards = {f"cuda:{ordinal}": str(cuda.target(ordinal)) for ordinal in range(cuda.device_count())}
+    packages = {name: _installed(name) for name in ("numpy", "llvmlite", "torch", "matplotlib")}
+    sections = {
+        "Devices": {"cpu": str(_backends.load("cpu").target(0)), **(cards or {"cuda": "none found"})},
+        "Versions": {"haloconv": haloconv.__version__, "Python": platform.python_version(), **packages},
+        "CUDA": cuda.versions(),
+        "Cache": {"directory": str(_cache.directory()), "kernels": _cache_size()},
+    }
+    width = max(len(label) for lines in sections.values() for label in lines) + 2
+    for title, lines in sections.items():
+        _stdout.print(title, style="bold")
+        for label, text in lines.items():
+            _stdout.print(f"  {label:<{width}}{text}", soft_wrap=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command, and turns what a user can put right into one line and exit status 2."""
+    try:
+        app(args=arguments, prog_name="haloconv")
+    except (ArgumentError, BackendError, MemoryError, OSError, *_out_of_memory()) as error:
+        _stderr.print(Text("error: ", "bold red").append(str(error) or type(error).__name__), soft_wrap=True)
+        sys.exit(2)
+
+
+def _out_of_memory() -> tuple[type[Exception], ...]:
+    return (torch.OutOfMemoryError,) if (torch := sys.modules.get("torch")) else ()
+
+
+def _warn(message: str) -> None:
+    _stderr.print(Text("note: ", "yellow").append(report.printable(message)), soft_wrap=True)
+
+
+def _one_of(option: str, value: str, allowed: Sequence[str]) -> str:
+    if value not in allowed:
+        raise ArgumentError(f"{option} {value!r} is not one of {', '.join(allowed)}")
+    return value
+
+
+def _names(option: str, values: Sequence[str], allowed: Sequence[str]) -> list[str]:
+    """From an option that may be repeated, and may hold a list."""
+    names = (name.strip().lower() for value in values for name in value.split(","))
+    return list(dict.fromkeys(_one_of(option, name, allowed) for name in names))
+
+
+def _modes(values: Sequence[str] | None) -> list[Mode]:
+    names = _names("--mode", values or (), (*MODES, "all"))
+    return [MODES[name] for name in (MODES if "all" in names else names)]
+
+
+def _default_mode(device_kind: str) -> Mode:
+    return MODES["fp16" if device_kind == "cuda" else "fp32"]
+
+
+def _contenders(values: Sequence[str] | None, machine: Machine) -> Sequence[str]:
+    present = runner.contenders(machine)
+    if values is None:
+        return present
+    option = f"on {machine.device}{'' if machine.torch else ' without PyTorch'}, --against"
+    return [name for name in _names(option, values, (*present, "none")) if name != "none"]
+
+
+def _input_paths(arguments: Sequence[str]) -> list[Path]:
+    """Standard input counts, as it may be redirected from a file."""
+    paths = (case_files.input_path("/dev/stdin" if argument == "-" else argument) for argument in arguments)
+    return [path for path in paths if path]
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    """It redraws only when told to: a thread that did so would disturb the timing."""
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = _stdout if _stdout.is_terminal else _stderr
+    hidden = not console.is_terminal
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False, disable=hidden
+    ) as progress:
+        yield progress
+
+
+def _show(progress: Progress, text: Text) -> None:
+    _stdout.print(text, soft_wrap=True)
+    progress.refresh()
+
+
+def _compile_ahead(jobs: Sequence[runner.Job], machine: Machine, contenders: Sequence[str]) -> None:
+    """Planning everything first also finds a layer that the chosen kernel refuses before any time is spent."""
+    plans = list(runner.plans(jobs, machine, contenders))
+    if machine.is_cuda:
+        with _progress() as progress:
+            task = progress.add_task("Compiling", total=len(plans))
+            for _ in compile_plans(plans):
+                progress.update(task, advance=1, refresh=True)
+
+
+def _save(run: Run, paths: Iterable[Path]) -> None:
+    for path in paths if run.results else ():
+        save.save(run, path)
+
+
+def _exit_if_wrong(results: Sequence[Result]) -> None:
+    wrong = [result for result in results if result.is_wrong]
+    for result in wrong:
+        entry = next(entry for entry in result.entries if entry.fault and entry.role != "peer")
+        label = report.printable(result.case.label)
+        _stderr.print(f"Failed: {entry.name} on {label}, {result.mode.name}: {entry.fault}", soft_wrap=True)
+    raise typer.Exit(1 if wrong else 0)
+
+
+def _installed(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _cache_size() -> str:
+    sizes = [path.stat().st_size for path in _cache.kernel_directory().glob("*") if not path.suffix]
+    return f"{len(sizes)}, in {sum(sizes) / 2**20:.1f} MiB"
