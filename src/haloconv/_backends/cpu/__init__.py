@@ -3,8 +3,9 @@
 import ctypes
 
 from haloconv._backends import Program
-from haloconv._backends.cpu.choices import Plain
+from haloconv._backends.cpu.choices import Plain, Tiled
 from haloconv._backends.cpu.machine import Target, host
+from haloconv._backends.cpu.tiling import tilings
 from haloconv._problem import Problem
 
 KERNELS = ("tiled", "plain")
@@ -19,14 +20,16 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
     return None
 
 
-def candidates(kernel: str, problem: Problem, target: Target) -> list[Plain]:
-    return [Plain(problem, target)]
+def candidates(kernel: str, problem: Problem, target: Target) -> list[Plain] | list[Tiled]:
+    if kernel == "plain":
+        return [Plain(problem, target)]
+    return [Tiled(problem, target, tiling) for tiling in tilings(problem, target.machine)]
 
 
-def build(choice: Plain, ordinal: int) -> Program:
+def build(choice: Plain | Tiled, ordinal: int) -> Program:
     from haloconv._backends.cpu import program
 
-    return program.build_plain(choice)
+    return program.build_plain(choice) if isinstance(choice, Plain) else program.build_tiled(choice)
 
 
 def allocate(nbytes: int, ordinal: int) -> tuple[object, int]:

@@ -1,18 +1,30 @@
 """The ways to run a problem, and what each costs. Nothing here compiles or looks at the host."""
 
+import itertools
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from haloconv._backends.cpu.machine import Target
+from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling
 from haloconv._problem import Problem, ceil_div
 
-# The estimates only decide how many threads to wake and whether a call is long, so a typical core will do.
+# Estimates rank tilings, and decide how many threads to wake and whether a call is long. A typical core will do.
 _CLOCK_HZ = 3e9
 _LEAST_THREAD_SECONDS = 100e-6  # waking a helper and waiting for it takes about half of this
+_MAX_WORKSPACE_BYTES = 32 << 20  # the library's promise
+_FMA_PER_CYCLE = 2  # vectors
+_FMA_LATENCY_CYCLES = 4
+_COPY_CYCLES = 2.5  # for a vector that comes from beyond L2, or is transposed
+_ROW_CYCLES = 8  # to start and end a short loop
+_CALL_CYCLES = 60  # to find a halo row's source and call the copy
+_TASK_CYCLES = 500  # to take a task and divide its number into coordinates
 
 
 @dataclass(frozen=True)
-class Choice:
+class Choice(ABC):
     """Every family reads the caller's filter: none packs it."""
 
     problem: Problem
@@ -23,13 +35,13 @@ class Choice:
     packed_bytes: ClassVar[int] = 0
 
     @property
-    def tasks(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def tasks(self) -> int: ...
 
     @property
+    @abstractmethod
     def cycles(self) -> float:
         """Of all threads together."""
-        raise NotImplementedError
 
     @property
     def threads(self) -> int:
@@ -43,7 +55,7 @@ class Choice:
 
     @property
     def seconds(self) -> float:
-        return self.core_seconds / self.threads
+        return self.core_seconds / self.tasks * ceil_div(self.tasks, self.threads)
 
     @property
     def workspace_bytes(self) -> int:
@@ -72,3 +84,61 @@ class Plain(Choice):
 
     def explain(self) -> dict[str, str]:
         return {"tile": "one output at a time", "split": self._split()}
+
+
+@dataclass(frozen=True)
+class Tiled(Choice):
+    tiling: Tiling
+
+    kernel: ClassVar[str] = "tiled"
+
+    @property
+    def tasks(self) -> int:
+        return self.tiling.tiles * self.tiling.filter_ranges
+
+    @property
+    def threads(self) -> int:
+        return min(super().threads, (_MAX_WORKSPACE_BYTES - LINE_BYTES) // self.tiling.scratch_bytes)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.threads * self.tiling.scratch_bytes + LINE_BYTES  # the caller's memory may start anywhere
+
+    def _copy_cycles(self, rows: int, columns: int) -> float:
+        return rows * (_ROW_CYCLES + _COPY_CYCLES * ceil_div(columns, self.tiling.micro.lanes))
+
+    def _multiply_cycles(self) -> float:
+        tiling, micro = self.tiling, self.tiling.micro
+        strips, last_vectors = divmod(ceil_div(tiling.columns, micro.lanes), micro.vectors)
+
+        def strip(vectors: int) -> float:
+            term = max(micro.rows * vectors / _FMA_PER_CYCLE, _FMA_LATENCY_CYCLES)
+            return tiling.block.terms * term + micro.rows * vectors + _ROW_CYCLES if vectors else 0
+
+        return ceil_div(tiling.rows, micro.rows) * (strips * strip(micro.vectors) + strip(last_vectors))
+
+    @cached_property
+    def cycles(self) -> float:
+        """Every task is costed as a full one."""
+        tiling = self.tiling
+        halo_width, width = tiling.halo[-1].length, tiling.tile[-1]
+        if tiling.micro.along_filters:
+            halo_row = self._copy_cycles(halo_width, tiling.halo_channels)
+            epilogue = self._copy_cycles(tiling.positions, tiling.tile_filters)
+        else:
+            halo_row = self._copy_cycles(tiling.halo_channels, halo_width)
+            epilogue = self._copy_cycles(tiling.tile_filters * math.prod(tiling.tile[:-1]), width)
+        halo = tiling.halo_pixels // halo_width * (_CALL_CYCLES + halo_row)
+        filter = self._copy_cycles(tiling.tile_filters, tiling.block.terms) * (0.5 if tiling.filter_in_place else 1)
+        blocks = self.problem.terms / tiling.block.terms
+        return self.tasks * (_TASK_CYCLES + blocks * (halo + filter + self._multiply_cycles()) + epilogue)
+
+    def explain(self) -> dict[str, str]:
+        tiling, micro = self.tiling, self.tiling.micro
+        box = "x".join(map(str, itertools.dropwhile(lambda size: size == 1, tiling.tile))) or "1"
+        rows, lanes = ("positions", "filters") if micro.along_filters else ("filters", "positions")
+        return {
+            "tile": f"{box} positions by {tiling.tile_filters} filters, {tiling.block.terms} terms at a time",
+            "vectors": f"{micro.rows} {rows} by {micro.columns} {lanes} in registers{', depthwise' * micro.depthwise}",
+            "split": self._split(),
+        }

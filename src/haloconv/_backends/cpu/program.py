@@ -2,12 +2,18 @@
 
 import ctypes
 import functools
+import itertools
 from typing import Any
 
 from haloconv._backends.cpu import records, threads
-from haloconv._backends.cpu.choices import Choice, Plain
+from haloconv._backends.cpu.choices import Choice, Plain, Tiled
 from haloconv._backends.cpu.compiler import routine_address
+from haloconv._backends.cpu.routines.copy import copy
+from haloconv._backends.cpu.routines.epilogue import epilogue
+from haloconv._backends.cpu.routines.multiply import multiply
 from haloconv._backends.cpu.routines.plain import plain
+from haloconv._backends.cpu.routines.tiled import tiled
+from haloconv._backends.cpu.tiling import term_step
 
 _LONG_SECONDS = 0.03  # shorter calls end before anyone misses a Ctrl-C; longer ones hide the hand-over to a helper
 _JobBlock = ctypes.c_int64 * records.JOB_WORDS
@@ -49,3 +55,47 @@ def build_plain(choice: Plain) -> Program:
         problem.activation and problem.activation.name,
     )
     return Program(choice, entry, records.words([choice.task_outputs]))
+
+
+def build_tiled(choice: Tiled) -> Program:
+    problem, tiling, micro = choice.problem, choice.tiling, choice.tiling.micro
+    routine = functools.partial(routine_address, choice.target.machine)
+    dtype, activation = problem.input.dtype, problem.activation and problem.activation.name
+    rows = tiling.halo_rows()
+    tables = tuple(map(records.words, (tiling.term_offsets(), tiling.row_offsets(), itertools.chain(*rows))))
+    term_offsets, row_offsets, halo_rows = map(ctypes.addressof, tables)
+    filters_outermost = problem.weight.size > problem.input.size  # so that the larger array is swept once
+    spacing = term_step(tiling.geometry)
+    schedule = records.Schedule(
+        copy_input=routine(copy, dtype),
+        copy_weight=routine(copy, problem.weight.dtype),
+        copy_bias=routine(copy, problem.bias.dtype) if problem.bias else 0,
+        multiply=routine(multiply, micro),
+        epilogue=routine(epilogue, micro.along_filters, dtype, problem.residual is not None, activation),
+        term_offsets=term_offsets,
+        row_offsets=row_offsets,
+        halo_rows=halo_rows,
+        halo_row_count=len(rows),
+        filters=tiling.filters,
+        filter_ranges=tiling.filter_ranges,
+        filter_range_period=tiling.tiles if filters_outermost else 1,
+        tile_period=1 if filters_outermost else tiling.filter_ranges,
+        tile=tiling.tile,
+        tile_filters=tiling.tile_filters,
+        block_channels=tiling.block.channels,
+        block_taps=tiling.block.taps,
+        block_terms=tiling.block.terms,
+        filter_in_place=tiling.filter_in_place,
+        terms_evenly_spaced=spacing is not None,
+        term_step=spacing or 0,
+        halo_width=tiling.halo[-1].length,
+        halo_pixel_step=tiling.halo_step[-1],
+        halo_channel_step=tiling.halo_channel_step,
+        position_step=tiling.position_step,
+        sums_row_step=tiling.sums_row_step,
+        panel_offset=tiling.panel_offset,
+        bias_offset=tiling.bias_offset,
+        sums_offset=tiling.sums_offset,
+        scratch_bytes=tiling.scratch_bytes,
+    )
+    return Program(choice, routine(tiled, micro), records.pack(schedule), tables)

@@ -78,6 +78,42 @@ class Geometry(Generic[T]):
     slope_bits: T  # leaky_relu's slope, as a float32
 
 
+@dataclass(frozen=True)
+class Schedule(Generic[T]):
+    """A Tiling, for the tiled family's routines; `tiling.py` explains its words."""
+
+    copy_input: T  # the addresses of routines
+    copy_weight: T
+    copy_bias: T  # 0 without a bias
+    multiply: T
+    epilogue: T
+    term_offsets: T  # the addresses of tables
+    row_offsets: T
+    halo_rows: T
+    halo_row_count: T
+    filters: T
+    filter_ranges: T
+    filter_range_period: T  # tasks from one range of filters to the next
+    tile_period: T
+    tile: tuple[T, ...]
+    tile_filters: T
+    block_channels: T
+    block_taps: tuple[T, ...]
+    block_terms: T
+    filter_in_place: T
+    terms_evenly_spaced: T
+    term_step: T  # in the caller's filter, where they are
+    halo_width: T
+    halo_pixel_step: T
+    halo_channel_step: T
+    position_step: tuple[T, ...]
+    sums_row_step: T
+    panel_offset: T
+    bias_offset: T
+    sums_offset: T
+    scratch_bytes: T
+
+
 class _Walk(NamedTuple):
     """An axis, and each array's step along it."""
 

@@ -180,12 +180,35 @@ class Code:
         with ExitStack() as nest:
             yield [nest.enter_context(self.loop(0, stop, steps[i] if steps else 1)) for i, stop in enumerate(stops)]
 
+    @contextmanager
+    def spans(self, stop: Int, length_at: Callable[[Int], Int]) -> Iterator[tuple[Int, Int]]:
+        """A loop over the (start, length) of pieces that cover 0 to `stop`, and may differ in length."""
+        start = Variable(self, I64(0))
+        head, body, done = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(head)
+        self.builder.position_at_end(head)
+        first = Int(self, start.get())
+        self.builder.cbranch((first < stop).value, body, done)
+        self.builder.position_at_end(body)
+        length = length_at(first).min(stop - first)
+        yield first, length
+        start.set((first + length).value)
+        self.builder.branch(head)
+        self.builder.position_at_end(done)
+
     def when(self, condition: Int) -> Any:
         return self.builder.if_then(condition.value)
 
     def either(self, condition: Int) -> Any:
         """Use as `with code.either(condition) as (then, otherwise):`."""
         return self.builder.if_else(condition.value)
+
+    @contextmanager
+    def case(self, condition: Int) -> Iterator[None]:
+        """Where the condition holds, runs the body and returns from the routine."""
+        with self.when(condition):
+            yield
+            self.builder.ret_void()
 
     def return_if(self, condition: Int) -> None:
         with self.when(condition):

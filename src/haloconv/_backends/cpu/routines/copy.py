@@ -1,0 +1,86 @@
+"""The one routine that brings the caller's data into scratch: input, filter and bias, in any layout and dtype."""
+
+from collections.abc import Callable
+
+from haloconv._backends.cpu.records import FLOAT_BYTES
+from haloconv._backends.cpu.routines.code import Code, Int, Value
+from haloconv._backends.cpu.routines.numerics import Floats, load
+from haloconv._problem import ITEM_BYTES, DType
+
+_WIDEST_TRANSPOSE = 8  # a square of 16 fills the registers, and few blocks of channels have room for it
+
+
+def _transpose(code: Code, rows: list[Value]) -> list[Value]:
+    """Swaps the off-diagonal quarters of the square, then those of each quarter, and so on."""
+    size, rows = len(rows), list(rows)
+    half = size // 2
+    while half:
+        upper_lanes = [size + lane - half if lane & half else lane for lane in range(size)]
+        lower_lanes = [lane + half for lane in upper_lanes]
+        for i in (i for i in range(size) if not i & half):
+            pair = rows[i], rows[i + half]
+            rows[i], rows[i + half] = code.shuffle(*pair, upper_lanes), code.shuffle(*pair, lower_lanes)
+        half //= 2
+    return rows
+
+
+def copy(code: Code, dtype: DType) -> None:
+    """routine(to, to_row_step, to_column_step, source, row_step, column_step, rows, columns)
+
+    Copies a matrix, converting it to float32; source 0 stands for zeros. It touches no byte outside either matrix:
+    where whole vectors do not fit, the last one overlaps the one before it.
+    """
+    to, to_row_step, to_column_step, source, row_step, column_step, rows, columns = code.arguments(8)
+    item_bytes = ITEM_BYTES[dtype]
+    widths = [width for width in (16, 8, 4) if width <= code.machine.lanes]
+
+    is_one_row = to_row_step.equals(columns * to_column_step) & row_step.equals(columns * column_step)
+    rows, columns = is_one_row.choose(1, rows), is_one_row.choose(rows * columns, columns)
+
+    def sweep(width: int, read: Callable[[Int, Int, int], Floats]) -> None:
+        to_step = to_column_step if width == 1 else FLOAT_BYTES
+        with code.loop(0, rows) as row:
+            to_row, source_row, last = to + row * to_row_step, source + row * row_step, columns - width
+            with code.loop(0, last, width) as column:
+                to_row.store(read(source_row, column, width).value, column * to_step)
+            to_row.store(read(source_row, last, width).value, last * to_step)
+
+    def zeros(row: Int, column: Int, width: int) -> Floats:
+        return Floats.zeros(code, width)
+
+    def consecutive(row: Int, column: Int, width: int) -> Floats:
+        return load(row, dtype, width, column * item_bytes)
+
+    def alternate(row: Int, column: Int, width: int) -> Floats:
+        """The second load starts one element early, so as to end on the last that is wanted."""
+        first, second = (load(row, dtype, width, (column * 2 + start) * item_bytes) for start in (0, width - 1))
+        lanes = [2 * lane + (2 * lane >= width) for lane in range(width)]
+        return Floats(code, code.shuffle(first.value, second.value, lanes))
+
+    def single(row: Int, column: Int, width: int) -> Floats:
+        return load(row, dtype, 1, column * column_step)
+
+    def transposing(width: int) -> None:
+        with code.loop(0, columns, width) as next_column, code.loop(0, rows, width) as next_row:
+            row, column = next_row.min(rows - width), next_column.min(columns - width)
+            corner = source + row * item_bytes + column * column_step
+            square = _transpose(code, [load(corner, dtype, width, column_step * i).value for i in range(width)])
+            for i, values in enumerate(square):
+                (to + row * to_row_step + column * FLOAT_BYTES).store(values, to_row_step * i)
+
+    def fits(width: int) -> Int:
+        return to_column_step.equals(FLOAT_BYTES) & (columns >= width)
+
+    with code.case(source.equals(0)):
+        for width in widths:
+            with code.case(fits(width)):
+                sweep(width, zeros)
+        sweep(1, zeros)
+    for step, read in (item_bytes, consecutive), (2 * item_bytes, alternate):
+        for width in widths:
+            with code.case(fits(width) & column_step.equals(step)):
+                sweep(width, read)
+    for width in (width for width in widths if width <= _WIDEST_TRANSPOSE):
+        with code.case(fits(width) & row_step.equals(item_bytes) & (rows >= width)):
+            transposing(width)
+    sweep(1, single)

@@ -1,0 +1,152 @@
+"""The tiled family's entry: takes tasks, and for each calls the copy, the main loop and the epilogue in turn."""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, NEXT_SLOT_WORD, WORD_BYTES, Geometry, Schedule
+from haloconv._backends.cpu.routines.code import I64, Code, Int, Variable, dot, unravel
+from haloconv._backends.cpu.routines.common import each_task, read_job, return_if_stopped, source_index, take_ticket
+from haloconv._backends.cpu.tiling import LINE_BYTES, MicroKernel
+from haloconv._problem import PADDING_MODES
+
+
+def _product(factors: Sequence[Int]) -> Int:
+    return cast(Int, math.prod(factors))
+
+
+class _Worker:
+    """Emits the steps of one thread's work."""
+
+    def __init__(self, code: Code, micro: MicroKernel, job_address: Int) -> None:
+        self.code, self.micro, self.job_address = code, micro, job_address
+        self.job = read_job(job_address)
+        self.geometry: Geometry[Int] = code.read(Geometry, self.job.geometry)
+        self.schedule: Schedule[Int] = code.read(Schedule, self.job.schedule)
+        workspace = (self.job.workspace + (LINE_BYTES - 1)) & -LINE_BYTES
+        self.halo = workspace + take_ticket(job_address, NEXT_SLOT_WORD) * self.schedule.scratch_bytes
+        self.panel = self.halo + self.schedule.panel_offset
+        self.bias = self.halo + self.schedule.bias_offset
+        self.sums = self.halo + self.schedule.sums_offset
+
+    def clear_operands(self) -> None:
+        """An absent bias is zero. So are junk lanes: stale bytes could be subnormal, which slows some processors."""
+        floats = self.schedule.sums_offset // FLOAT_BYTES
+        self.schedule.copy_input.call(self.halo, 0, FLOAT_BYTES, 0, 0, 0, 1, floats)
+
+    def load_halo_row(self, to: Int, image: Int, at: list[Int], channels: Int) -> None:
+        """Copies one row of every channel, from the padded coordinates `at` on."""
+        geometry, schedule = self.geometry, self.schedule
+        sources, insides = zip(*(source_index(geometry, axis, at[axis]) for axis in range(AXES - 1)), strict=True)
+        row, row_exists = image + dot(sources, geometry.input_step[:-1]), insides[0] & insides[1] & insides[2]
+        width, stride, step = geometry.size[-1], geometry.stride[-1], geometry.input_step[-1]
+
+        def length_at(pixel: Int) -> Int:
+            """A row is padding, image, padding. Padding that is not zeros goes a pixel at a time."""
+            index = at[-1] + pixel * stride
+            to_next_edge = (index < 0).choose(-index, width - index).ceil_div(stride)
+            length = (index < width).choose(to_next_edge, schedule.halo_width)
+            is_mapped = geometry.mode[-1].differs(PADDING_MODES.index("zeros")) & ((index < 0) | (index >= width))
+            return row_exists.choose(is_mapped.choose(1, length), schedule.halo_width)
+
+        with self.code.spans(schedule.halo_width, length_at) as (pixel, pixels):
+            index, inside = source_index(geometry, AXES - 1, at[-1] + pixel * stride)
+            source = (row_exists & inside).choose(row + index * step, 0)
+            along_channels = (schedule.halo_channel_step, geometry.input_channel_step, channels)
+            along_pixels = (schedule.halo_pixel_step, step * stride, pixels)
+            order = (along_pixels, along_channels) if self.micro.along_filters else (along_channels, along_pixels)
+            to_steps, source_steps, shape = zip(*order, strict=True)
+            schedule.copy_input.call(to + pixel * schedule.halo_pixel_step, *to_steps, source, *source_steps, *shape)
+
+    def load_halo(self, first_channel: Int, channels: Int, position: list[Int], tap: list[Int]) -> None:
+        geometry, schedule = self.geometry, self.schedule
+        image = self.job.input + first_channel * geometry.input_channel_step
+        corner = [
+            position[i] * geometry.stride[i] + tap[i] * geometry.dilation[i] - geometry.pad_before[i]
+            for i in range(AXES)
+        ]
+        with self.code.loop(0, schedule.halo_row_count) as row:
+            entry = schedule.halo_rows + row * ((1 + AXES) * WORD_BYTES)
+            at = [corner[i] + entry.word(1 + i) for i in range(AXES)]
+            self.load_halo_row(self.halo + entry.word(0), image, at, channels)
+
+    def load_panel(self, weights: Int, filters: Int, channels: Int, taps: list[Int]) -> None:
+        """Evenly spaced terms are one matrix with the filters; otherwise each tap's channels are."""
+        code, geometry, schedule = self.code, self.geometry, self.schedule
+        at_once = schedule.terms_evenly_spaced.differs(0)
+        count = at_once.choose(channels * _product(taps), channels)
+        terms_apart = at_once.choose(1, _product(schedule.block_taps))
+        step = at_once.choose(schedule.term_step, geometry.weight_channel_step)
+        filter_step, filter_bytes = geometry.weight_filter_step, schedule.block_terms * FLOAT_BYTES
+        with code.loops([at_once.choose(1, size) for size in taps]) as tap:
+            source = weights + dot(tap, geometry.weight_step)
+            term = code.integer(0)
+            for index, size in zip(tap, taps, strict=True):
+                term = term * size + index
+            if self.micro.along_filters:
+                term_bytes = self.micro.columns * FLOAT_BYTES
+                with code.loop(0, filters, self.micro.columns) as first:
+                    to = (self.panel + first * filter_bytes + term * term_bytes, terms_apart * term_bytes, FLOAT_BYTES)
+                    in_strip = (filters - first).min(self.micro.columns)
+                    schedule.copy_weight.call(
+                        *to, source + first * filter_step, step, filter_step, count, in_strip
+                    )
+            else:
+                to_rows = (self.panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
+                schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
+
+    def reduce(self, group: Int, filter: Int, filters: Int, position: list[Int], extent: list[Int]) -> None:
+        """Fills the sums, block by block."""
+        code, geometry, schedule = self.code, self.geometry, self.schedule
+        positions = dot([size - 1 for size in extent], schedule.position_step) + 1
+        shape = (positions, filters) if self.micro.along_filters else (filters, positions)
+        sizes, block = (geometry.channels, *geometry.taps), (schedule.block_channels, *schedule.block_taps)
+        in_place = schedule.filter_in_place.differs(0)
+        blocks_done = Variable(code, I64(0))
+        with code.loops(sizes, block) as first:
+            return_if_stopped(code, self.job_address)
+            channel, *tap = first
+            channels, *taps = ((size - start).min(most) for size, start, most in zip(sizes, first, block, strict=True))
+            if self.micro.depthwise:
+                self.load_halo(filter, filters, position, tap)
+            else:
+                self.load_halo(group * geometry.channels + channel, channels, position, tap)
+            weight_steps = (geometry.weight_filter_step, geometry.weight_channel_step, *geometry.weight_step)
+            weights = self.job.weight + dot([filter, *first], weight_steps)
+            with code.when(schedule.filter_in_place.equals(0)):
+                self.load_panel(weights, filters, channels, taps)
+            block_index = Int(code, blocks_done.get())
+            operands = (self.halo, in_place.choose(weights, self.panel), self.sums)
+            schedule.multiply.call(self.job.schedule, *operands, *shape, channels * _product(taps), block_index)
+            blocks_done.set((block_index + 1).value)
+
+    def store(self, filter: Int, filters: Int, position: list[Int], extent: list[Int]) -> None:
+        job, geometry, schedule = self.job, self.geometry, self.schedule
+        with self.code.when(schedule.copy_bias.differs(0)):
+            bias = job.bias + filter * geometry.bias_step
+            schedule.copy_bias.call(self.bias, 0, FLOAT_BYTES, bias, 0, geometry.bias_step, 1, filters)
+        residual = job.residual + filter * geometry.residual_channel_step + dot(position, geometry.residual_step)
+        output = job.output + filter * geometry.output_channel_step + dot(position, geometry.output_step)
+        schedule.epilogue.call(self.job_address, self.sums, self.bias, residual, output, filters, *extent)
+
+    def perform(self, task: Int) -> None:
+        geometry, schedule = self.geometry, self.schedule
+        filter_range = task // schedule.filter_range_period % schedule.filter_ranges
+        ranges_in_group = schedule.filters.ceil_div(schedule.tile_filters)
+        group, in_group = filter_range // ranges_in_group, filter_range % ranges_in_group * schedule.tile_filters
+        filter, filters = group * schedule.filters + in_group, (schedule.filters - in_group).min(schedule.tile_filters)
+
+        tile = unravel(task // schedule.tile_period, list(map(Int.ceil_div, geometry.out_size, schedule.tile)))
+        position = [tile[i] * schedule.tile[i] for i in range(AXES)]
+        extent = [(geometry.out_size[i] - position[i]).min(schedule.tile[i]) for i in range(AXES)]
+        self.reduce(group, filter, filters, position, extent)
+        self.store(filter, filters, position, extent)
+
+
+def tiled(code: Code, micro: MicroKernel) -> None:
+    """routine(job). Each thread that calls it takes the next free slot of the workspace."""
+    (job_address,) = code.arguments(1)
+    worker = _Worker(code, micro, job_address)
+    worker.clear_operands()
+    with each_task(code, job_address, worker.job.tasks) as task:
+        worker.perform(task)
