@@ -9,6 +9,10 @@ from haloconv import _backends
 pytest.register_assert_rewrite("runners")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, default=8, help="random cases for each back end and kernel family")
+
+
 def pytest_configure(config):
     """Workers of pytest-xdist inherit the environment, and so share one cache of compiled kernels."""
     os.environ.pop("HALOCONV_KERNEL", None)

@@ -22,6 +22,7 @@ from typing import Any
 
 import emulator
 from cases import POISON, Case, Placed, Values, expected, poisoned
+
 from haloconv import _backends, _planner, _reference
 from haloconv._backends import Choice
 from haloconv._backends.cuda.target import CARDS

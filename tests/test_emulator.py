@@ -1,12 +1,14 @@
 """The emulator itself: small kernels that are right must work, and each fault that it promises to find must fail."""
 
 import dataclasses
-
-import numpy as np
-import pytest
+import re
+from pathlib import Path
 
 import emulator
+import numpy as np
+import pytest
 from cases import poisoned
+
 from haloconv._backends.cuda import source
 from haloconv._backends.cuda.launch import Launch, TensorMap
 from haloconv._backends.cuda.target import CARDS
@@ -18,7 +20,7 @@ struct alignas(64) Params {
   const float* input;
   const void *weight, *bias, *residual;
   float* output;
-  u32* workspace;
+  u64* workspace;
   i64 variant;
 };
 KERNEL(256, 1) kernel(const GRID_CONSTANT Params p) {
@@ -32,12 +34,18 @@ ROWS = TensorMap("input", "float32", (32, 4, 1, 1, 1), (128, 0, 0, 0), (32, 4, 1
 def run(body, variant=0, input=None, outputs=128, maps=(ROWS,), threads=128, card="h100", macros=""):
     """Variants of one body share a compile."""
     input = np.arange(128, dtype=np.float32) if input is None else input
-    memory = {"input": poisoned(input.nbytes), "output": poisoned(4 * outputs), "workspace": poisoned(4)}
+    memory = {"input": poisoned(input.nbytes), "output": poisoned(4 * outputs), "workspace": poisoned(8)}
     memory["input"][:] = input.ravel().view(np.uint8)
     stub = f"{macros}#define MAPS {len(maps)}{HEAD}{body}\n}}\n"
     launch = Launch("kernel", stub, blocks=1, threads=threads, shared_bytes=32776, values=(variant,), maps=maps)
     emulator.run(launch, CARDS[card], **{name: emulator.Pointer(array) for name, array in memory.items()})
     return memory["output"].view(np.float32)
+
+
+def test_the_host_header_has_every_name_of_the_real_one():
+    real = set(re.findall(r"^DEVICE [^(]*?(\w+)\(", source.kernel_file("ptx.cuh"), re.MULTILINE))
+    host = Path(emulator.__file__).with_name("ptx.cuh").read_text()
+    assert real == set(re.findall(r"^(?:DEVICE [^(]*?|using emulator::)(\w+)[(;]", host, re.MULTILINE))
 
 
 FAULTS = {
@@ -59,8 +67,7 @@ FAULTS = {
     "wgmma_fence(); wgmma<Half, false>(d, 64, 64, 0);": "wgmma in flight",
     "if (t != 5) load_matrices<4>(shared);": "needs 32 threads",
     "release_registers<40>(); claim_registers<232>(); release_registers<240>();": "cannot go down",
-    "wait_until_published(p.workspace);": "never cleared",
-    "publish(p.workspace, 0); wait_until_published(p.workspace);": "no earlier block has published",
+    "publish(p.workspace, 7); wait_until_published(p.workspace, 8);": "no earlier block has published",
 }
 FAULTY = "float d[4];" + "".join(f"if (p.variant == {i}) {{ {code} }}\n" for i, code in enumerate(FAULTS))
 

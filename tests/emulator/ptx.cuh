@@ -117,7 +117,7 @@ DEVICE void store_shared(u32 to, Bits<BYTES> v) {
   emulator::store_shared(to, v.word, emulator::width<BYTES>());
 }
 
-DEVICE void publish(u32* flag, u32 value) { emulator::store_global(flag, &value, 4); }
+DEVICE void publish(u64* flag, u64 token) { emulator::store_global(flag, &token, sizeof token); }
 using emulator::wait_until_published;
 
 // ---- Asynchronous copies.
