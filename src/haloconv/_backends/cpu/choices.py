@@ -13,7 +13,8 @@ from haloconv._problem import Problem, ceil_div
 
 # Estimates rank tilings, and decide how many threads to wake and whether a call is long. A typical core will do.
 _CLOCK_HZ = 3e9
-_LEAST_THREAD_SECONDS = 100e-6  # waking a helper and waiting for it takes about half of this
+_WAKE_SECONDS = 60e-6  # to wake sleeping helpers, and to be woken by the last
+_HELPER_SECONDS = 10e-6  # each helper holds the GIL on its way in and out
 _MAX_WORKSPACE_BYTES = 32 << 20  # the library's promise
 _FMA_PER_CYCLE = 2  # vectors
 _FMA_LATENCY_CYCLES = 4
@@ -44,18 +45,29 @@ class Choice(ABC):
         """Of all threads together."""
 
     @property
-    def threads(self) -> int:
-        """The most that a call uses."""
-        worthwhile = int(self.core_seconds / _LEAST_THREAD_SECONDS)
-        return max(1, min(self.target.cores, self.tasks, worthwhile))
-
-    @property
     def core_seconds(self) -> float:
         return self.cycles / _CLOCK_HZ
 
     @property
+    def _thread_slots(self) -> int:
+        return min(self.target.cores, self.tasks)
+
+    @cached_property
+    def _seconds_by_threads(self) -> dict[int, float]:
+        tasks, alone = self.tasks, self.core_seconds
+        return {1: alone} | {
+            threads: _WAKE_SECONDS + threads * _HELPER_SECONDS + alone / tasks * ceil_div(tasks, threads)
+            for threads in range(2, self._thread_slots + 1)
+        }
+
+    @cached_property
+    def threads(self) -> int:
+        """The most that a call uses."""
+        return min(self._seconds_by_threads, key=self._seconds_by_threads.__getitem__)
+
+    @property
     def seconds(self) -> float:
-        return self.core_seconds / self.tasks * ceil_div(self.tasks, self.threads)
+        return self._seconds_by_threads[self.threads]
 
     @property
     def workspace_bytes(self) -> int:
@@ -97,8 +109,8 @@ class Tiled(Choice):
         return self.tiling.tiles * self.tiling.filter_ranges
 
     @property
-    def threads(self) -> int:
-        return min(super().threads, (_MAX_WORKSPACE_BYTES - LINE_BYTES) // self.tiling.scratch_bytes)
+    def _thread_slots(self) -> int:
+        return min(super()._thread_slots, (_MAX_WORKSPACE_BYTES - LINE_BYTES) // self.tiling.scratch_bytes)
 
     @property
     def workspace_bytes(self) -> int:
@@ -129,7 +141,7 @@ class Tiled(Choice):
             halo_row = self._copy_cycles(tiling.halo_channels, halo_width)
             epilogue = self._copy_cycles(tiling.tile_filters * math.prod(tiling.tile[:-1]), width)
         halo = tiling.halo_pixels // halo_width * (_CALL_CYCLES + halo_row)
-        filter = self._copy_cycles(tiling.tile_filters, tiling.block.terms) * (0.5 if tiling.filter_in_place else 1)
+        filter = self._copy_cycles(tiling.tile_filters, tiling.block.terms)  # in place too, it must come from afar
         blocks = self.problem.terms / tiling.block.terms
         return self.tasks * (_TASK_CYCLES + blocks * (halo + filter + self._multiply_cycles()) + epilogue)
 

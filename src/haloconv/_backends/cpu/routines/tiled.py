@@ -1,8 +1,8 @@
 """The tiled family's entry: takes tasks, and for each calls the copy, the main loop and the epilogue in turn."""
 
-import math
+import functools
+import operator
 from collections.abc import Sequence
-from typing import cast
 
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, NEXT_SLOT_WORD, WORD_BYTES, Geometry, Schedule
 from haloconv._backends.cpu.routines.code import I64, Code, Int, Variable, dot, unravel
@@ -12,7 +12,7 @@ from haloconv._problem import PADDING_MODES
 
 
 def _product(factors: Sequence[Int]) -> Int:
-    return cast(Int, math.prod(factors))
+    return functools.reduce(operator.mul, factors)
 
 
 class _Worker:
@@ -38,7 +38,8 @@ class _Worker:
         """Copies one row of every channel, from the padded coordinates `at` on."""
         geometry, schedule = self.geometry, self.schedule
         sources, insides = zip(*(source_index(geometry, axis, at[axis]) for axis in range(AXES - 1)), strict=True)
-        row, row_exists = image + dot(sources, geometry.input_step[:-1]), insides[0] & insides[1] & insides[2]
+        row = image + dot(sources, geometry.input_step[:-1])
+        row_exists: Int = functools.reduce(operator.and_, insides)
         width, stride, step = geometry.size[-1], geometry.stride[-1], geometry.input_step[-1]
 
         def length_at(pixel: Int) -> Int:
@@ -88,9 +89,7 @@ class _Worker:
                 with code.loop(0, filters, self.micro.columns) as first:
                     to = (self.panel + first * filter_bytes + term * term_bytes, terms_apart * term_bytes, FLOAT_BYTES)
                     in_strip = (filters - first).min(self.micro.columns)
-                    schedule.copy_weight.call(
-                        *to, source + first * filter_step, step, filter_step, count, in_strip
-                    )
+                    schedule.copy_weight.call(*to, source + first * filter_step, step, filter_step, count, in_strip)
             else:
                 to_rows = (self.panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
                 schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
