@@ -1,6 +1,7 @@
 """One call, prepared: validated and planned once, then allocated and launched as often as it recurs."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from haloconv import _backends, _planner
 from haloconv._arguments import describe
 from haloconv._arrays import Library, View, common_library, library_of
 from haloconv._errors import ArgumentError
-from haloconv._options import Options, one_of
+from haloconv._options import KERNEL_VARIABLE, Options, one_of
 from haloconv._problem import Problem
 from haloconv._strides import overlap
 
@@ -59,10 +60,12 @@ def inspect(arrays: Arrays) -> tuple[Library, dict[str, View]]:
     return library, views
 
 
-def find(calls: dict[Hashable, "Call"], arrays: Arrays, extra: Hashable) -> tuple["Call | None", list[int]]:
+def find(
+    calls: dict[Hashable, "Call"], arrays: Arrays, extra: Hashable, library: Library | None = None
+) -> tuple["Call | None", list[int]]:
     """The look-up that a repeated call makes. Anything amiss is a miss, for the slow path to put into words."""
     try:
-        addresses, key = identify(library_of(arrays[0].__class__), arrays)  # type: ignore[arg-type]
+        addresses, key = identify(library or library_of(arrays[0].__class__), arrays)  # type: ignore[arg-type]
         return calls.get((key, extra)), addresses
     except Exception:
         return None, []
@@ -89,13 +92,7 @@ class Call:
 
         packing = self._packing_of(arrays[1])
         self.is_empty = self.problem.batch == 0
-        self.choice = _planner.choose(
-            self.backend,
-            self.problem.with_batch(1) if self.is_empty else self.problem,
-            self.target,
-            options.kernel,
-            packing,
-        )
+        self.choice = self._choose(packing)
         self._packs = self.choice.packing is not None and packing is None
         self._packed_bytes = -(-self.choice.packed_bytes // 256) * 256 if self._packs else 0
         self.scratch_bytes = 0 if self.is_empty else self._packed_bytes + self.choice.workspace_bytes
@@ -118,6 +115,15 @@ class Call:
                 f"not {self.options.filter_layout!r} and {self.problem.groups}"
             )
         return packing
+
+    def _choose(self, packing: Hashable | None) -> _backends.Choice:
+        problem, kernel = self.problem.with_batch(1) if self.is_empty else self.problem, self.options.kernel
+        try:
+            return _planner.choose(self.backend, problem, self.target, kernel, packing)
+        except ArgumentError as error:
+            if kernel is not None and kernel == os.environ.get(KERNEL_VARIABLE):
+                raise ArgumentError(f"{error} (the environment variable {KERNEL_VARIABLE} sets the kernel)") from None
+            raise
 
     @functools.cached_property
     def program(self) -> _backends.Program:

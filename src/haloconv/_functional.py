@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 
 from haloconv._arrays import Library, library_of
 from haloconv._call import Arrays, Call, find, identify, inspect
-from haloconv._options import Options, hashable
+from haloconv._options import KERNEL_VARIABLE, Options, hashable
 from haloconv._plan import Plan
+
+__all__ = ["KERNEL_VARIABLE", "conv2d", "plan"]
 
 Array = TypeVar("Array")
 Ints = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 ActivationName = str | tuple[str, float] | None
 
-KERNEL_VARIABLE = "HALOCONV_KERNEL"
 _MAX_CALLS = 1024  # several large networks' layers; planning one again takes milliseconds and no compile
 _calls: dict[Hashable, Call] = {}
 _calls_lock = threading.Lock()
@@ -28,20 +29,23 @@ def _options(library: Library, input: Any, spelt: tuple[Any, ...]) -> Options:
 
 def _convolve(arrays: Arrays, spelt: tuple[Any, ...], precision: str | None) -> Any:
     input = arrays[0]
-    if precision is None and (library := library_of(input.__class__)):
-        precision = library.default_precision(input)  # PyTorch's flag can change between calls
+    if precision is None and (own := library_of(input.__class__)):
+        precision = own.default_precision(input)  # PyTorch's flag can change between calls
     call, addresses = find(_calls, arrays, (spelt, precision))
     if call is None:
         spelt = hashable(spelt)  # lists, as PyTorch's own code passes them
         call, addresses = find(_calls, arrays, (spelt, precision))
     if call is None:
         library = inspect(arrays)[0]
+        # Where one array is foreign, all go through DLPack, which the input's type did not tell.
+        call, addresses = find(_calls, arrays, (spelt, precision), library)
+    if call is None:
         call = Call(arrays, _options(library, input, spelt))
         addresses, key = identify(library, arrays)
         with _calls_lock:
-            if len(_calls) >= _MAX_CALLS:
-                del _calls[next(iter(_calls))]
             _calls[key, (spelt, precision)] = call
+            if len(_calls) > _MAX_CALLS:
+                del _calls[next(iter(_calls))]
     return call.run(addresses, arrays)
 
 

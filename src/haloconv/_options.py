@@ -11,6 +11,7 @@ import numpy as np
 from haloconv._errors import ArgumentError
 from haloconv._problem import ACTIVATIONS, PADDING_MODES, Activation, Axis
 
+KERNEL_VARIABLE = "HALOCONV_KERNEL"
 MAX_AXIS = 2**31 - 2**16  # coordinates are 32-bit in the kernels, with room for a tile's overhang
 
 

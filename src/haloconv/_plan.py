@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from haloconv._arrays import View
+from haloconv._arrays import View, common_library
 from haloconv._backends import Choice
 from haloconv._call import Arrays, Call, PackedFilter, find, identify, inspect
 from haloconv._errors import ArgumentError
@@ -73,8 +73,8 @@ class Plan:
         if isinstance(weight, PackedFilter):
             raise ArgumentError(f"weight={weight!r} is packed already")
         call = self._call
-        library, views = inspect((weight, weight, None, None, None))
-        view = views["weight"]
+        library = common_library({"weight": weight})
+        view = library.view("weight", weight)
         self._check_fit("weight", view)
         source = library.identify(weight)[0]
         if call.choice.packing is None:

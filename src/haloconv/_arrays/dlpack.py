@@ -61,6 +61,7 @@ def _export(array: Any) -> tuple[int, View]:
         tensor, writable = versioned.tensor, not versioned.flags & _READ_ONLY
     else:
         tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, name)), True
+    writable = writable and not type(array).__module__.startswith("jax")  # immutable, but exported without the flag
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape, range(len(shape)))
     dtype = f"{_TYPE_NAMES.get(tensor.type_code, 'other')}{tensor.bits}" + f"x{tensor.lanes}" * (tensor.lanes != 1)

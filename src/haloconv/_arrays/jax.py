@@ -1,6 +1,5 @@
 """JAX arrays, outside `jit`. A result is a new JAX array, which the kernel fills before anyone else can see it."""
 
-import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -22,7 +21,7 @@ class Jax(DLPack):
             raise ArgumentError(f"{name} is a JAX tracer; haloconv works only outside jit, grad and vmap")
         if len(array.devices()) != 1:
             raise ArgumentError(f"{name} is spread over {len(array.devices())} devices; put it on one")
-        return dataclasses.replace(super().view(name, array), writable=False)
+        return super().view(name, array)
 
     def allocator(
         self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device
@@ -30,7 +29,8 @@ class Jax(DLPack):
         where = next(d for d in jax.local_devices(backend=device.kind) if d.local_hardware_id == device.ordinal)
 
         def allocate() -> tuple[Any, int]:
-            array = jax.numpy.zeros(shape, dtype, device=where).block_until_ready()
+            with jax.ensure_compile_time_eval():  # the arguments may be constants of a function that is being traced
+                array = jax.numpy.zeros(shape, dtype, device=where).block_until_ready()
             return array, array.unsafe_buffer_pointer()
 
         return allocate

@@ -28,7 +28,8 @@ class Torch(Library):
 
     def identify(self, array: Any) -> tuple[int, Hashable]:
         address = array.data_ptr()
-        return address, (array.shape, array.stride(), array.dtype, array.device, address & 15, array.is_neg())
+        skew = address & 15 if address else None  # a tensor with no memory must not pass for an aligned one
+        return address, (array.shape, array.stride(), array.dtype, array.device, skew, array.is_neg())
 
     def view(self, name: str, array: Any) -> View:
         if array.layout != torch.strided or array.is_nested:
@@ -76,7 +77,7 @@ class Torch(Library):
             torch.autograd.graph.increment_version(result)  # as any in-place operation does, for autograd's checks
         if torch.is_grad_enabled():
             for array in arrays:
-                if array is not None and array.requires_grad:
+                if array is not None and getattr(array, "requires_grad", False):  # a packed filter has no such flag
                     return _NoGradient.apply([result], array)
         return result
 
