@@ -68,8 +68,6 @@ class Emulator(Runner):
             packed = emulator.Pointer(poisoned(choice.packed_bytes))
             emulator.run(choice.pack_launch, self.target, weight=pointers["weight"], output=packed)
             pointers["weight"] = packed
-        if choice.clear_launch:
-            emulator.run(choice.clear_launch, self.target, **pointers)
         emulator.run(choice.launch, self.target, **pointers)
 
 

@@ -1,0 +1,218 @@
+"""One suite for every back end and kernel family: on the CPU, on the CUDA emulator and, marked `gpu`, on a card.
+
+Nearly every case is a compile, so the suite is no full product. Each case fixes what it is about and takes the rest
+(mode, memory order, card, candidate) from a generator seeded with its name. `--examples 200` searches further.
+"""
+
+import itertools
+import random
+from dataclasses import dataclass, replace
+
+import hypothesis
+import numpy as np
+import pytest
+import strategies
+from cases import FIRST, LAST, MODES, Case, Layout
+from hypothesis import strategies as st
+from runners import Cpu, Emulator, Gpu
+
+from haloconv import _backends
+from haloconv._backends.cuda.target import CARDS
+
+
+@dataclass(frozen=True)
+class Family:
+    place: str  # "cpu", "emulator" or "gpu"
+    kernel: str
+
+    def __str__(self):
+        return f"{self.place}-{self.kernel}"
+
+    def runners(self, generator):
+        """In the order in which to try them. On few multiprocessors, a block of a small problem gets several tiles."""
+        count = generator.choice([1, 2, 3, 5, 64])
+        if self.place == "emulator":
+            return [Emulator(card, multiprocessors=count) for card in generator.sample(list(CARDS), len(CARDS))]
+        return [Cpu() if self.place == "cpu" else Gpu(multiprocessors=count)]
+
+    def first_accepted(self, cases, generator):
+        """A runner and the first of the cases that the family takes there, or None."""
+        runners = self.runners(generator)
+        for case in cases:
+            problem = case.problem
+            for runner in runners:
+                if not runner.backend.why_not(self.kernel, problem, runner.target):
+                    return runner, case
+        return None
+
+
+FAMILIES = [
+    Family(place, kernel)
+    for place, backend in [("cpu", "cpu"), ("emulator", "cuda"), ("gpu", "cuda")]
+    for kernel in _backends.load(backend).KERNELS
+]
+
+
+@pytest.fixture(params=[pytest.param(f, marks=[pytest.mark.gpu] * (f.place == "gpu")) for f in FAMILIES], ids=str)
+def family(request):
+    return request.param
+
+
+# A family gets the first of these that it accepts, so a general one has ragged channels, and a narrow one is not idle.
+SHAPES = [
+    Case(batch=2, channels=40, filters=24, sizes=(9, 16), padding=1),
+    Case(batch=2, channels=64, filters=64, sizes=(9, 16), padding=1),
+    Case(batch=2, channels=3, filters=24, sizes=(9, 16), padding=1),
+    Case(batch=2, channels=1, filters=1, groups=24, sizes=(9, 16), padding=1),
+    Case(batch=2, channels=40, filters=24, sizes=(9, 16), taps=(1, 1)),
+]
+
+
+def variations(changes, generator):
+    """The shapes with `changes`, in every mode and memory order that those leave open."""
+    for shape in SHAPES:
+        others = list(itertools.product(MODES, (FIRST, LAST)))
+        for mode, order in generator.sample(others, len(others)):
+            yield replace(shape, **{"mode": mode, "input": order, "weight": order, **changes})
+
+
+def pick(family, name, changes):
+    generator = random.Random(f"{family} {name}")
+    found = family.first_accepted(variations(changes, generator), generator)
+    if not found:
+        pytest.skip(f"{family.kernel} takes no such problem")
+    return *found, generator
+
+
+FEATURES = {
+    **{mode: {"mode": mode, "bias": FIRST} for mode in MODES},
+    # Geometry.
+    "pointwise": {"taps": (1, 1), "padding": 0},
+    "pointwise_strided_padded": {"taps": (1, 1), "stride": 2, "padding": (0, 1)},
+    "stride": {"stride": 2, "sizes": (11, 32)},
+    "stride_past_the_window": {"taps": (2, 2), "stride": (3, 4), "padding": 0, "sizes": (10, 21)},
+    "dilation": {"dilation": (2, 3), "padding": "same"},
+    "uneven_filter_and_padding": {"taps": (2, 5), "padding": ((0, 3), (4, 1))},
+    "padding_past_the_window": {"padding": (4, 9), "bias": FIRST},
+    "one_output_pixel": {"batch": 1, "sizes": (5, 5), "taps": (5, 5), "padding": 0},
+    "many_small_images": {"batch": 19, "sizes": (2, 3)},
+    "long_sums": {"batch": 1, "channels": 520, "groups": 1, "sizes": (4, 8)},
+    "one_channel": {"channels": 1, "filters": 1, "groups": 1},
+    "groups": {"groups": 3, "bias": FIRST},
+    "depthwise_with_multiplier": {"groups": 11, "channels": 1, "filters": 2},
+    "1d": {"sizes": (70,), "taps": (5,), "stride": 2, "padding": 3, "padding_mode": "reflect"},
+    "3d": {
+        "sizes": (4, 5, 8),
+        "taps": (2, 3, 3),
+        "stride": (1, 2, 1),
+        "dilation": (2, 1, 1),
+        "padding": 1,
+        "padding_mode": ("replicate", "zeros", "circular"),
+    },
+    # Padding modes, the last at the widest that they allow.
+    "reflect": {"padding": (1, 2), "padding_mode": "reflect"},
+    "replicate": {"padding": ((3, 0), (1, 2)), "padding_mode": "replicate"},
+    "circular_columns": {"padding": 1, "padding_mode": ("zeros", "circular")},
+    "widest_padding": {"sizes": (3, 4), "padding": 3, "padding_mode": ("circular", "reflect")},
+    # The epilogue.
+    "relu_residual": {"activation": "relu", "residual": FIRST, "bias": FIRST},
+    "relu6_in_place": {"activation": "relu6", "residual": "output"},
+    "silu_float32_bias": {"activation": "silu", "bias": Layout(offset=1), "bias_dtype": "float32"},
+    "gelu_residual_last": {"activation": "gelu", "residual": LAST},
+    "gelu_tanh_half_bias": {"activation": "gelu_tanh", "mode": "mixed", "bias": FIRST, "bias_dtype": "float16"},
+    "leaky_relu_expanded_residual": {"activation": ("leaky_relu", -0.3), "residual": Layout(expanded=(0, -1))},
+    # Memory.
+    "first_to_last": {"input": FIRST, "weight": Layout("hwio"), "output": LAST},
+    "last_to_first": {"input": LAST, "weight": FIRST, "output": FIRST},
+    "misaligned_first": dict.fromkeys(("input", "weight", "output", "residual"), Layout(offset=1)),
+    "misaligned_last": dict.fromkeys(("input", "weight", "output"), Layout("channels_last", offset=2)),
+    "aligned_slices_first": dict.fromkeys(("input", "output"), Layout(margin=11)) | {"sizes": (9, 13)},
+    "aligned_slices_last": dict.fromkeys(("input", "output"), Layout("channels_last", margin=3))
+    | {"channels": 21, "filters": 13},
+    "stepped": dict.fromkeys(("input", "weight", "output", "bias"), Layout("reversed", step=2, margin=1)),
+    "negative_strides": dict.fromkeys(("input", "weight", "output", "residual"), Layout(flipped=(0, 1, -2)))
+    | {"bias": Layout(flipped=(0,))},
+    "mirrored": {"input": Layout(flipped=(-1,)), "output": Layout("channels_last", flipped=(1,))},
+    "expanded": dict.fromkeys(("weight", "bias"), Layout(expanded=(0,))) | {"input": Layout(expanded=(0, -2))},
+}
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_feature(family, name):
+    """With specials, a NaN or an infinity must reach the outputs whose window holds it, and no others."""
+    runner, case, generator = pick(family, name, FEATURES[name])
+    runner.check(case, generator.choice(runner.choices(case, family.kernel)), ("integers", "floats", "specials"))
+
+
+def test_no_family_escapes_by_refusing(family):
+    generator = random.Random(0)
+    taken = [name for name in FEATURES if family.first_accepted(variations(FEATURES[name], generator), generator)]
+    least = len(FEATURES) if family.kernel == "plain" else len(FEATURES) // 3
+    assert len(taken) >= least or (family.place == "gpu" and not taken)  # the card may be of another architecture
+
+
+def tile_of(choice):
+    """Filters, rows, columns and channels. A kernel that has no tile gets the edges of a vector."""
+    if tiling := getattr(choice, "tiling", None):
+        return tiling.tile_filters, *tiling.tile[-2:], tiling.block.channels
+    return getattr(choice, "tile", (8, 1, 16, 8))
+
+
+def around(case, tile, excess, repeats):
+    filters, rows, columns, channels = (max(1, size * repeats + excess) for size in tile)
+    sizes = (rows if tile[1] > 1 else 1, columns)
+    if case.groups > 1:
+        return replace(case, batch=1, sizes=sizes, groups=filters)
+    return replace(case, batch=1, sizes=sizes, filters=filters, channels=channels if case.channels > 3 else 3)
+
+
+@pytest.mark.parametrize("excess", [-1, 0, 1], ids=["under", "equal", "over"])
+@pytest.mark.parametrize("which", [0, -1, 1, -2])
+def test_edges_of_a_tile(family, which, excess):
+    """`which` counts the family's tiles from the smallest, or from the largest."""
+    order = LAST if which % 2 else FIRST
+    runner, case, generator = pick(family, f"tile {which}", {"input": order, "weight": order, "bias": FIRST})
+    roomy = around(case, (256, 32, 256, 64), 0, 1)
+    roomy = case if runner.why_not(roomy, family.kernel) else roomy
+    tiles = sorted({tile_of(choice) for choice in runner.choices(roomy, family.kernel)}, key=lambda t: (np.prod(t), t))
+    if not -len(tiles) <= which < len(tiles):
+        pytest.skip(f"{family.kernel} has too few tiles")
+    # The planner may not offer a tile for a problem of just its size. Then try twice the size, or the next tile.
+    start = which % len(tiles)
+    for tile, repeats in itertools.product(tiles[start:] + tiles[:start][::-1], (1, 2)):
+        edge = around(case, tile, excess, repeats)
+        offered = [] if runner.why_not(edge, family.kernel) else runner.choices(edge, family.kernel)
+        if choices := [choice for choice in offered if tile_of(choice) == tile]:
+            return runner.check(edge, generator.choice(choices))
+    pytest.fail(f"{family.kernel} offers none of its tiles {tiles} for a problem at that tile's edge")
+
+
+def test_a_samples_bits_do_not_depend_on_the_batch(family):
+    changes = {"batch_invariant": True, "batch": 7, "channels": 136, "groups": 1, "sizes": (5, 8)}
+    runner, many, _ = pick(family, "batch_invariant", changes)
+    one = replace(many, batch=1)
+    together, alone = many.arrays("floats"), one.arrays("floats")
+    alone["input"].array[...], alone["weight"].array[...] = together["input"].array[4], together["weight"].array
+    runner.run(runner.choices(many, family.kernel)[0], together)
+    runner.run(runner.choices(one, family.kernel)[0], alone)
+    assert (alone["output"].array[0] == together["output"].array[4]).all()
+
+
+def test_random_cases(family, request):
+    @hypothesis.seed(str(family))
+    @hypothesis.settings(
+        max_examples=request.config.getoption("examples") * (4 if family.place == "cpu" else 1),
+        phases=[hypothesis.Phase.generate],  # each step of shrinking would be a compile
+        suppress_health_check=list(hypothesis.HealthCheck),
+        deadline=None,
+        database=None,
+    )
+    @hypothesis.given(strategies.cases(), st.randoms(use_true_random=True), st.data())
+    def check(case, generator, data):
+        found = family.first_accepted([case], generator)
+        hypothesis.assume(found)
+        runner, case = found
+        runner.check(case, data.draw(st.sampled_from(runner.choices(case, family.kernel)), label="choice"))
+
+    pick(family, "any", {})
+    check()
