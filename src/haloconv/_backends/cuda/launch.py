@@ -4,7 +4,7 @@ import functools
 import struct
 from dataclasses import dataclass
 
-# The addresses that every kernel gets, in order; 0 for an absent array. The packing kernel's output is the packed filter.
+# The addresses that every kernel gets, in order; 0 for an absent array. Packing writes to "output".
 POINTERS = ("input", "weight", "bias", "residual", "output", "workspace")
 MAP_BYTES = 128
 

@@ -144,11 +144,12 @@ DEVICE void store_shared(u32 to, Bits<BYTES> v) {
 }
 
 // Flags between blocks. `publish` also makes visible the writes of threads that synchronised with the caller before.
-DEVICE void publish(u32* flag, u32 value) {
-  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+DEVICE void publish(u64* flag, u64 token) {
+  asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(flag), "l"(token) : "memory");
 }
-DEVICE void wait_until_published(const u32* flag) {
-  for (u32 value = 0; !value;) asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+DEVICE void wait_until_published(const u64* flag, u64 token) {
+  for (u64 seen = ~token; seen != token;)
+    asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
 }
 
 // ---- Asynchronous copies of 4, 8 or 16 bytes a thread (Ampere and later).

@@ -21,6 +21,17 @@ constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
 
+template <bool FIRST, class A, class B>
+struct Picker {
+  using Type = A;
+};
+template <class A, class B>
+struct Picker<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Pick = typename Picker<FIRST, A, B>::Type;
+
 // What one load or store moves: 2, 4, 8 or 16 bytes. Two bytes lie in the low half of a word.
 template <int BYTES>
 struct Bits {

@@ -1,0 +1,76 @@
+"""The CUDA back end. Planning is pure; only `driver.py`, `compiler.py` and `program.py` need NVIDIA's packages."""
+
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+from haloconv._backends import Program
+from haloconv._backends.cuda import compiler, fma, geometry, halo, plain
+from haloconv._backends.cuda.choice import CudaChoice
+from haloconv._backends.cuda.target import Target
+from haloconv._errors import BackendError
+from haloconv._problem import Problem
+
+_FAMILIES: dict[str, ModuleType] = {"wgmma": halo, "fma": fma, "plain": plain}
+KERNELS = tuple(_FAMILIES)
+
+
+def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
+    reason: str | None = _FAMILIES[kernel].why_not(kernel, geometry.simplified(problem), target)
+    return reason
+
+
+def candidates(kernel: str, problem: Problem, target: Target) -> Iterable[CudaChoice[Any]]:
+    return list(_FAMILIES[kernel].candidates(kernel, geometry.simplified(problem), target))
+
+
+def _driver() -> Any:
+    from haloconv._backends.cuda import driver
+
+    return driver
+
+
+def device_count() -> int:
+    try:
+        return int(_driver().device_count())
+    except BackendError:
+        return 0
+
+
+def versions() -> dict[str, str]:
+    """Each part's version, or what to install."""
+    found = {}
+    for name, ask in ("CUDA driver", lambda: _driver().toolchain()), ("NVRTC", lambda: {"NVRTC": compiler.version()}):
+        try:
+            found |= ask()  # type: ignore[no-untyped-call]
+        except BackendError as error:
+            found[name] = str(error)
+    return found
+
+
+def target(ordinal: int) -> Target:
+    card: Target = _driver().target(ordinal)
+    return card
+
+
+def build(choice: CudaChoice[Any], ordinal: int) -> Program:
+    from haloconv._backends.cuda.program import CudaProgram
+
+    return CudaProgram(choice, ordinal)
+
+
+def allocate(nbytes: int, ordinal: int) -> tuple[object, int]:
+    allocation = _driver().Allocation(nbytes, ordinal)
+    return allocation, allocation.address
+
+
+def copy(to: int, source: int, nbytes: int, ordinal: int, stream: int) -> None:
+    driver = _driver()
+    with driver.current(ordinal):
+        driver.checked(driver.cu.cuMemcpyDtoDAsync(to, source, nbytes, stream))
+
+
+def synchronize(ordinal: int) -> None:
+    driver = _driver()
+    with driver.current(ordinal):
+        driver.checked(driver.cu.cuStreamSynchronize(0))

@@ -1,0 +1,73 @@
+"""What the choices of all CUDA kernel families have in common."""
+
+import functools
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from haloconv._backends.cuda.launch import Launch
+from haloconv._backends.cuda.pack import Packing
+from haloconv._backends.cuda.target import Target
+from haloconv._problem import Problem
+
+Config = TypeVar("Config")
+
+LAUNCH_SECONDS = 0.9e-6  # from one kernel's end to the next one's start, in a graph
+
+
+def memory_seconds(problem: Problem, target: Target) -> float:
+    """The floor that device memory sets, at the 90% of its rated speed that a copy reaches."""
+    nbytes = problem.least_bytes
+    return nbytes / (0.9 * target.memory_bytes_per_second) * (0.55 if nbytes < 0.6 * target.l2_bytes else 1)
+
+
+@dataclass(frozen=True)
+class CudaChoice(ABC, Generic[Config]):
+    kernel: str
+    problem: Problem  # simplified
+    target: Target
+    config: Config
+
+    @property
+    @abstractmethod
+    def tile(self) -> tuple[int, int, int, int]:
+        """Output channels, rows and columns of a block's work, and the input channels or terms of one step."""
+
+    @abstractmethod
+    def _estimate_seconds(self) -> float: ...
+
+    @abstractmethod
+    def _describe_launch(self) -> Launch: ...
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        return self._estimate_seconds()
+
+    @functools.cached_property
+    def launch(self) -> Launch:
+        return self._describe_launch()
+
+    @property
+    def packing(self) -> Packing | None:
+        return None
+
+    @property
+    def pack_launch(self) -> Launch | None:
+        return self.packing.launch(self.problem.weight) if self.packing else None
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.packing.nbytes if self.packing else 0
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 0
+
+    def explain(self) -> dict[str, str]:
+        channels, rows, columns, depth = self.tile
+        launch = self.launch
+        return {
+            "tile": f"{channels} channels x {f'{rows} x ' * (rows > 1)}{columns} pixels, {depth} deep",
+            "split": "none",
+            "launch": f"{launch.blocks} blocks of {launch.threads} threads, {launch.shared_bytes} bytes shared",
+        }

@@ -1,0 +1,108 @@
+"""The general family: tiled implicit GEMM on the FMA units, for every valid problem."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from haloconv._backends.cuda import params
+from haloconv._backends.cuda.choice import LAUNCH_SECONDS, CudaChoice, memory_seconds
+from haloconv._backends.cuda.launch import Launch
+from haloconv._backends.cuda.source import stub
+from haloconv._backends.cuda.target import Target
+from haloconv._problem import Problem, ceil_div, round_up
+
+
+@dataclass(frozen=True)
+class FmaConfig:
+    channels: int
+    pixels: int
+    terms: int
+    channel_lanes: int  # of a warp's 32
+    channel_quads: int  # a thread has 4 x 4 outputs, times these
+    pixel_quads: int
+    resident: int  # blocks that should fit a multiprocessor, which caps the registers
+
+    @property
+    def thread_outputs(self) -> int:
+        return 16 * self.channel_quads * self.pixel_quads
+
+    @property
+    def threads(self) -> int:
+        return self.channels * self.pixels // self.thread_outputs
+
+    def tile_bytes(self, rows: int) -> int:
+        return 4 * (self.terms * rows + 32)  # with the skew that `fma_loader.cuh` draws
+
+
+_CONFIGS = (
+    FmaConfig(256, 128, 16, 4, 4, 2, 1),
+    FmaConfig(128, 128, 16, 4, 4, 2, 2),
+    FmaConfig(128, 128, 8, 4, 4, 2, 2),
+    FmaConfig(128, 128, 16, 4, 2, 2, 2),
+    FmaConfig(64, 128, 16, 4, 2, 2, 3),
+    FmaConfig(64, 64, 16, 4, 2, 1, 4),
+    FmaConfig(32, 128, 16, 4, 2, 1, 3),
+    FmaConfig(32, 32, 16, 4, 1, 1, 8),
+    FmaConfig(16, 128, 8, 4, 1, 1, 4),
+    FmaConfig(8, 256, 4, 2, 1, 1, 4),
+    FmaConfig(4, 256, 4, 1, 1, 1, 8),
+)
+
+
+class FmaChoice(CudaChoice[FmaConfig]):
+    @property
+    def tile(self) -> tuple[int, int, int, int]:
+        return self.config.channels, 1, self.config.pixels, self.config.terms
+
+    @property
+    def _tiles(self) -> tuple[int, int]:
+        problem, config = self.problem, self.config
+        return ceil_div(problem.out_channels, config.channels), ceil_div(problem.pixels, config.pixels)
+
+    def _estimate_seconds(self) -> float:
+        problem, target, config = self.problem, self.target, self.config
+        blocks = ceil_div(self._tiles[0] * self._tiles[1] * problem.groups, target.multiprocessors)
+        steps = ceil_div(problem.terms, config.terms)
+        # Instructions of one thread: products, reads of shared memory, and gathering at about 10 an element.
+        reads = 4 * (config.channel_quads + config.pixel_quads)
+        gather = (10 * config.pixels + 3 * config.channels) / config.threads
+        thread = round_up(problem.terms, config.terms) * (config.thread_outputs + reads + gather)
+        thread += 6 * config.thread_outputs + 100
+        throughput = blocks * config.threads * thread / target.fma_per_cycle
+        latency = ceil_div(blocks, config.resident) * (max(steps * 600, 1.5 * thread) + 600)
+        busy = max(throughput, latency) / target.clock_hz
+        return LAUNCH_SECONDS + max(busy, memory_seconds(problem, target))
+
+    def _describe_launch(self) -> Launch:
+        problem, config = self.problem, self.config
+        large = params.is_large(problem)
+        filter_bytes = config.tile_bytes(config.channels)
+        stage_bytes = filter_bytes + config.tile_bytes(config.pixels)
+        settings = {
+            **params.problem_settings(problem, large),
+            **params.matrix_settings(problem, term_run=4, pixel_run=4),
+            **params.register_epilogue_settings(problem, channels=4, pixels=4),
+            "THREADS": config.threads,
+            "RESIDENT_BLOCKS": config.resident,
+            "TILE_CHANNELS": config.channels,
+            "TILE_PIXELS": config.pixels,
+            "TILE_TERMS": config.terms,
+            "CHANNEL_LANES": config.channel_lanes,
+            "CHANNEL_QUADS": config.channel_quads,
+            "PIXEL_QUADS": config.pixel_quads,
+            "FILTER_BYTES": filter_bytes,
+            "STAGE_BYTES": stage_bytes,
+        }
+        channel_tiles, pixel_tiles = self._tiles
+        values = params.problem_values(problem, large)
+        values += params.divisor(channel_tiles, large) + params.divisor(pixel_tiles, large)
+        blocks = channel_tiles * pixel_tiles * problem.groups
+        return Launch("haloconv_fma", stub("fma.cu", settings), blocks, config.threads, 2 * stage_bytes, values)
+
+
+def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
+    return None
+
+
+def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[FmaChoice]:
+    for config in _CONFIGS:
+        yield FmaChoice(kernel, problem, target, config)

@@ -1,0 +1,128 @@
+"""How a halo kernel can reach each array: by the copy engine, or by threads and how widely."""
+
+import functools
+from dataclasses import dataclass
+
+from haloconv._backends.cuda import geometry, params
+from haloconv._backends.cuda.halo.tiling import FLAT, Shape, reach
+from haloconv._backends.cuda.pack import Packing
+from haloconv._backends.cuda.target import Target
+from haloconv._problem import Operand, Problem
+
+LOADERS = ("copy engine", "async copies", "registers")
+_ENGINE_BOX = 256  # the longest side of what one tensor copy moves
+
+
+def operand_type(problem: Problem) -> tuple[str, int]:
+    """What the tensor cores multiply, and in how many planes."""
+    if problem.input.dtype != "float32" or problem.precision == "half":
+        return problem.weight.dtype, 1
+    return "tf32", 1 if problem.precision == "tf32" else 2
+
+
+def _engine_reaches(operand: Operand, inner: int, channels: int) -> bool:
+    """Whether a tensor map can describe an array whose `inner` axis is dense, with groups of `channels`."""
+    unit = 16 // operand.item_bytes
+    inner %= len(operand.shape)
+    outer = [
+        s for i, (s, size) in enumerate(zip(operand.strides, operand.shape, strict=True)) if i != inner and size > 1
+    ]
+    return (
+        operand.alignment == 16
+        and operand.strides[inner] == 1
+        and all(0 < stride < 2**37 and stride % unit == 0 for stride in outer)
+        and (inner != 1 or channels == operand.shape[1] or channels % unit == 0)
+    )
+
+
+@dataclass(frozen=True)
+class Access:
+    kernel: str
+    problem: Problem
+    target: Target
+
+    @functools.cached_property
+    def operand(self) -> str:
+        return operand_type(self.problem)[0]
+
+    @functools.cached_property
+    def planes(self) -> int:
+        return operand_type(self.problem)[1]
+
+    @property
+    def operand_bytes(self) -> int:
+        return 4 if self.operand == "tf32" else 2
+
+    @property
+    def has_engine(self) -> bool:
+        return self.kernel == "wgmma"
+
+    def _is_ready(self, operand: Operand, by_engine: bool) -> bool:
+        """Whether the tensor cores can take it unconverted. The copy engine rounds to TF32 on the way."""
+        rounds = by_engine and (operand.dtype, self.operand, self.planes) == ("float32", "tf32", 1)
+        return operand.dtype == self.operand or rounds
+
+    @functools.cached_property
+    def packing(self) -> Packing | None:
+        problem = self.problem
+        rows = geometry.with_one_row(problem.weight)
+        whole_units = self.has_engine or problem.in_channels % 8 == 0
+        if rows and whole_units and self._is_ready(rows, self.has_engine) and _engine_reaches(rows, 1, rows.shape[1]):
+            return None
+        return Packing(self.operand, self.planes, problem.weight.shape[0], problem.taps, problem.in_channels)
+
+    @functools.cached_property
+    def along_channels(self) -> bool:
+        return geometry.is_channels_last(self.problem.input)
+
+    @functools.cached_property
+    def input_run(self) -> int:
+        problem = self.problem
+        if self.along_channels:
+            return geometry.widest_run(problem.input, 1, 16 // self.operand_bytes, problem.in_channels)
+        return geometry.widest_run(problem.input, -1) if problem.axes[1].mode == "zeros" else 1
+
+    @functools.cached_property
+    def output_run(self) -> int:
+        return params.output_run(self.problem)
+
+    @functools.cached_property
+    def pixel_major(self) -> bool:
+        """Whether NCHW pixels can go to the tensor cores as they lie, which transpose 16-bit matrices themselves."""
+        return (
+            geometry.is_pointwise(self.problem)
+            and self.problem.input.dtype == self.operand
+            and not self.along_channels
+            and self.input_run >= 4
+            and self.target.capability >= 80
+        )
+
+    @functools.cached_property
+    def _engine_loads(self) -> bool:
+        problem = self.problem
+        return (
+            self.has_engine
+            and (self.along_channels or self.pixel_major)
+            and self._is_ready(problem.input, by_engine=True)
+            and _engine_reaches(problem.input, 1 if self.along_channels else -1, problem.in_channels)
+            and all(axis.mode == "zeros" and axis.stride <= 8 for axis in problem.axes)
+        )
+
+    def loader(self, shape: Shape) -> str:
+        y, x = self.problem.axes
+        box = max((shape.rows + reach(y)) * y.stride, (shape.columns + reach(x)) * x.stride)
+        if self._engine_loads and shape.piece_rows != FLAT and box <= _ENGINE_BOX:
+            return "copy engine"
+        whole_units = self.along_channels and self.input_run == 8 and self.problem.input.dtype == self.operand
+        return "async copies" if self.target.capability >= 80 and (whole_units or self.pixel_major) else "registers"
+
+    @functools.cached_property
+    def _engine_stores(self) -> bool:
+        output = self.problem.output
+        inner = 1 if geometry.is_channels_last(output) else -1
+        whole_units = geometry.widest_run(output, inner, length=self.problem.out_channels if inner == 1 else None)
+        reaches = _engine_reaches(output, inner, self.problem.out_channels)
+        return self.has_engine and reaches and whole_units * output.item_bytes == 16
+
+    def engine_store(self, shape: Shape) -> bool:
+        return self._engine_stores and shape.piece_rows != FLAT

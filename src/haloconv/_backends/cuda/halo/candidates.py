@@ -1,0 +1,163 @@
+"""Lists the halo configurations worth costing: a short list of shapes, each with the pipelines that fit."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from haloconv._backends.cuda import geometry
+from haloconv._backends.cuda.halo import cost
+from haloconv._backends.cuda.halo.access import Access
+from haloconv._backends.cuda.halo.choice import HaloChoice
+from haloconv._backends.cuda.halo.config import BARRIER_BYTES, HaloConfig, Layout
+from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling, reach
+from haloconv._backends.cuda.target import Target
+from haloconv._problem import Problem, ceil_div
+
+_SHORT_LIST = 8
+_MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
+_MOST_STAGES = 8
+_MOST_WORKSPACE = 32 * 2**20
+_FILTER_STAGE_BYTES = 24 * 1024  # larger stages leave too few of them
+_LEAST_SPLIT_TERMS = 64  # in shorter sums the split's own rounding would stand out beside float32's
+
+
+def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
+    for pixels in (256, 128, 64) if rows == 8 else (256, 224, 192, 176, 160, 128, 112, 96, 64, 32):
+        for pieces, channel_teams, team_channels in (1, 2, 64), (2, 1, 64), (1, 1, 64), (2, 1, 128), (1, 2, 128):
+            if team_channels * pixels * access.planes <= 64 * 256 and (access.planes == 1 or team_channels == 64):
+                yield Shape(rows, pixels, pieces, channel_teams, team_channels, pixels)
+
+
+def _shapes(access: Access) -> Iterator[Shape]:
+    problem = access.problem
+    y, _ = problem.axes
+    can_be_flat = all(axis.mode == "zeros" for axis in problem.axes) and problem.batch * y.out_size > 1
+    for rows in [8] * (y.out_size > 1 or reach(y) > 0) + [1] * (reach(y) == 0) + [FLAT] * can_be_flat:
+        if not (rows == 8 and access.pixel_major):
+            yield from _wgmma_shapes(access, rows)
+
+
+def _staging(access: Access, shape: Shape, budget: int) -> tuple[int, int] | None:
+    """Pixels of a pass, and buffers, within `budget` bytes for each team."""
+    output, channels = access.problem.output, 64 if access.kernel == "wgmma" else 16
+    pixel_bytes = channels * output.item_bytes
+    # A box's rows are short in NCHW, so there a wide pass is worth more than a second buffer.
+    wide_first = shape.piece_rows == 8 and not geometry.is_channels_last(output)
+    least = 8 * 16 // output.item_bytes if wide_first else 16
+    buffers = 2 if access.engine_store(shape) and not wide_first else 1
+    for pixels in range(shape.team_pixels, least - 1, -16):
+        if shape.team_pixels % pixels == 0 and buffers * pixels * pixel_bytes <= budget:
+            return pixels, buffers
+    return None
+
+
+def _with_stages(layout: Layout) -> Layout | None:
+    """Deepens whichever ring looks less far ahead, while shared memory and the block's work last."""
+    config, problem = layout.config, layout.access.problem
+    steps = problem.taps // config.stage_taps
+    chunks = ceil_div(layout.tiling.tiles, layout.slots) * layout.chunks
+    # Each block also takes 1 KiB for the system, which the limit for one block leaves out.
+    room = (layout.access.target.shared_bytes + 1024) // config.resident - 1024 - layout.shared_bytes
+    if room < 0:
+        return None
+    stages = [config.halo_stages, config.filter_stages]
+    sizes = [layout.halo_bytes + BARRIER_BYTES, layout.filter_bytes + BARRIER_BYTES]
+    most = [min(chunks, _MOST_STAGES if steps == 1 else 4), min(chunks * steps, _MOST_STAGES)]
+    while open_rings := [i for i in (0, 1) if stages[i] < most[i] and sizes[i] <= room]:
+        i = min(open_rings, key=lambda i: (stages[i] - 1) / (steps if i else 1))
+        stages[i], room = stages[i] + 1, room - sizes[i]
+    return Layout(layout.access, replace(config, halo_stages=stages[0], filter_stages=stages[1]))
+
+
+def _fits_registers(layout: Layout) -> bool:
+    consumer, producer = layout.registers
+    if layout.consumer_need > consumer or layout.tasks > min(_MOST_TASKS, producer - 32):
+        return False
+    return layout.loader != "registers" or layout.batch_tasks > 0
+
+
+def _row_sizes(access: Access) -> list[int]:
+    channel_bytes = access.problem.in_channels * access.operand_bytes
+    if access.problem.batch_invariant:  # it sets the order of the sum, and this one fits wherever any does
+        return [32]
+    return [size for size in (128, 64, 32) if size == 32 or channel_bytes > size // 2]
+
+
+def _stage_taps(access: Access, shape: Shape, row_bytes: int, resident: int) -> int:
+    taps = access.problem.taps
+    if access.problem.batch_invariant and access.planes == 2:  # a stage's sum is rounded on its own
+        return 1
+    room = _FILTER_STAGE_BYTES * access.target.shared_bytes // (resident * 220 * 1024)
+    most = min(max(room // (shape.channels * row_bytes), 1), 16)
+    return max(count for count in range(1, most + 1) if taps % count == 0)
+
+
+def _layouts(access: Access, shape: Shape) -> Iterator[Layout]:
+    loader, x = access.loader(shape), access.problem.axes[1]
+    run = 1 if access.along_channels else access.input_run
+    if loader == "registers":
+        run = min(run, 8 if access.operand_bytes == 2 else 4)
+        if shape.piece_rows == FLAT and reach(x):
+            run = min(run, 2)  # rows are padded to whole runs, and the padding is multiplied too
+    lane_runs = 1 if access.along_channels else 32 if run <= 2 else 8 if access.pixel_major else 2
+    team_budget = access.target.shared_bytes * 3 // 10 // shape.teams
+    for row_bytes in _row_sizes(access):
+        for resident in 1, 2:
+            for producer_warps in (2,) if loader == "copy engine" else (4, 8) if loader == "async copies" else (8, 4):
+                layout = None
+                for budget in team_budget // resident, team_budget // resident // 2:
+                    if layout is None and (staging := _staging(access, shape, budget)):
+                        taps = _stage_taps(access, shape, row_bytes, resident)
+                        config = HaloConfig(
+                            shape, row_bytes, taps, 2, 2, *staging, producer_warps, run, lane_runs, resident
+                        )
+                        least = Layout(access, config)
+                        layout = _with_stages(least) if _fits_registers(least) else None
+                if layout:
+                    yield layout
+                    break
+
+
+def _stream_k(layout: Layout) -> Layout | None:
+    if layout.access.problem.batch_invariant or layout.chunks < 4 or layout.tiling.tiles > 8 * layout.slots:
+        return None
+    shared = Layout(layout.access, replace(layout.config, stream_k=True))
+    return (
+        shared
+        if shared.shared_tiles and shared.share < shared.chunks and shared.workspace_bytes <= _MOST_WORKSPACE
+        else None
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _all_layouts(access: Access) -> tuple[Layout, ...]:
+    tilings = sorted((Tiling(access.problem, s) for s in _shapes(access)), key=lambda t: cost.rough_cycles(access, t))
+    found: list[Layout] = []
+    shapes = 0
+    for tiling in tilings:
+        if 64 * tiling.piece_slots * tiling.shape.pieces > access.target.shared_bytes:
+            continue
+        layouts = list(_layouts(access, tiling.shape))
+        found += layouts + [shared for layout in layouts if (shared := _stream_k(layout))]
+        shapes += bool(layouts)
+        if shapes == _SHORT_LIST:
+            break
+    return tuple(found)
+
+
+def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
+    if kernel == "wgmma" and target.capability != 90:
+        return f"wgmma needs a Hopper card, not {target.arch}"
+    if len(problem.axes) > 2:
+        return "it has at most two spatial axes"
+    access = Access(kernel, geometry.as_2d(problem), target)
+    if access.planes == 2 and problem.terms < _LEAST_SPLIT_TERMS:
+        return f"float32 accuracy on tensor cores needs sums of at least {_LEAST_SPLIT_TERMS} terms"
+    return None if _all_layouts(access) else "the filter's halo does not fit shared memory"
+
+
+def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[HaloChoice]:
+    for layout in _all_layouts(Access(kernel, geometry.as_2d(problem), target)):
+        choice = HaloChoice(kernel, layout.access.problem, target, layout.config)
+        choice.__dict__["layout"] = layout  # fills the cached property, with all that it has worked out
+        yield choice

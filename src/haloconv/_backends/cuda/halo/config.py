@@ -1,0 +1,194 @@
+"""A halo kernel's configuration, and the one place that lays out its shared memory, threads and registers."""
+
+import functools
+from dataclasses import dataclass
+
+from haloconv._backends.cuda import geometry
+from haloconv._backends.cuda.halo.access import Access
+from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling
+from haloconv._problem import ceil_div, round_up
+
+BARRIER_BYTES = 16  # a stage's two
+_FLAG_BYTES = 128  # before each team's partial sums
+_SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
+
+_WGMMA_REGISTERS = 26  # ptxas wants one wgmma's sums and this many more within the count that a block starts with
+
+
+@dataclass(frozen=True)
+class HaloConfig:
+    shape: Shape
+    row_bytes: int  # of one pixel's channels in a stage: 32, 64 or 128
+    stage_taps: int
+    halo_stages: int
+    filter_stages: int
+    pass_pixels: int
+    staging_buffers: int
+    producer_warps: int  # the first one loads the filter
+    pixel_run: int  # that a loading thread takes at once
+    lane_runs: int
+    resident: int = 1  # blocks on a multiprocessor
+    stream_k: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that follows from a configuration."""
+
+    access: Access
+    config: HaloConfig
+
+    @functools.cached_property
+    def tiling(self) -> Tiling:
+        return Tiling(self.access.problem, self.config.shape, self.config.pixel_run)
+
+    @functools.cached_property
+    def loader(self) -> str:
+        return self.access.loader(self.config.shape)
+
+    @property
+    def chunk_channels(self) -> int:
+        return self.config.row_bytes // self.access.operand_bytes
+
+    @functools.cached_property
+    def chunks(self) -> int:
+        return ceil_div(self.access.problem.in_channels, self.chunk_channels)
+
+    # ---- Shared memory. Stages start at multiples of 1024 bytes, the period of the widest swizzle.
+
+    @functools.cached_property
+    def halo_bytes(self) -> int:
+        slots = round_up(self.config.shape.piece_pixels, 64) if self.access.pixel_major else self.tiling.piece_slots
+        return self.access.planes * self.config.shape.pieces * round_up(slots * self.config.row_bytes, 1024)
+
+    @property
+    def filter_bytes(self) -> int:
+        return self.access.planes * self.config.stage_taps * self.config.shape.channels * self.config.row_bytes
+
+    @property
+    def team_warps(self) -> int:
+        return 4 if self.access.kernel == "wgmma" else 1
+
+    @property
+    def pass_channels(self) -> int:
+        return 16 * self.team_warps
+
+    @property
+    def line_bytes(self) -> int:
+        """The width of a staging slab: as much as divides a pass, up to the widest swizzle."""
+        output = self.access.problem.output
+        along = (
+            self.pass_channels
+            if geometry.is_channels_last(output)
+            else self.config.pass_pixels // self.config.shape.rows
+        )
+        bits = along * output.item_bytes | 128
+        return bits & -bits
+
+    @property
+    def staging_bytes(self) -> int:
+        pass_bytes = self.pass_channels * self.config.pass_pixels * self.access.problem.output.item_bytes
+        return self.config.shape.teams * self.config.staging_buffers * pass_bytes
+
+    @property
+    def staging_offset(self) -> int:
+        return self.config.halo_stages * self.halo_bytes + self.config.filter_stages * self.filter_bytes
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.staging_offset + self.staging_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_offset + BARRIER_BYTES * (self.config.halo_stages + self.config.filter_stages)
+
+    # ---- Threads and registers.
+
+    @property
+    def consumer_threads(self) -> int:
+        return 32 * self.team_warps * self.config.shape.teams
+
+    @property
+    def loader_threads(self) -> int:
+        return 32 * (self.config.producer_warps - 1)
+
+    @property
+    def threads(self) -> int:
+        return self.consumer_threads + 32 * self.config.producer_warps
+
+    @property
+    def thread_sums(self) -> int:
+        return self.config.shape.channels * self.config.shape.pixels // self.consumer_threads
+
+    @property
+    def consumer_need(self) -> int:
+        return self.thread_sums * self.access.planes + _SPARE_REGISTERS
+
+    @functools.cached_property
+    def registers(self) -> tuple[int, int]:
+        """Of a consumer and a producer thread. Where they differ, the producers hand some over."""
+        # Each quarter of a multiprocessor has 512 registers for each lane, and a quarter of the warps.
+        warps = ceil_div(self.config.resident * self.threads, 128)
+        even = min(512 // warps // 8 * 8, 248)
+        if self.consumer_need <= even or self.access.kernel != "wgmma" or self.config.producer_warps % 4:
+            return even, even
+        if self.config.shape.team_pixels // 2 + _WGMMA_REGISTERS > even:
+            return even, even
+        consumer = round_up(self.consumer_need, 8)
+        left = even * self.threads - consumer * self.consumer_threads
+        return consumer, left // (32 * self.config.producer_warps) // 8 * 8
+
+    @functools.cached_property
+    def tasks(self) -> int:
+        """What each loading thread does for one chunk."""
+        if self.loader == "copy engine":
+            return 0
+        parts = self.chunk_channels if self.access.pixel_major else self.config.row_bytes // 16
+        runs = round_up(self.tiling.runs(self.config.pixel_run), self.config.lane_runs)
+        return ceil_div(runs * parts, self.loader_threads)
+
+    @property
+    def task_loads(self) -> int:
+        unit_channels = 16 // self.access.operand_bytes
+        return unit_channels // self.access.input_run if self.access.along_channels else unit_channels
+
+    @functools.cached_property
+    def batch_tasks(self) -> int:
+        """How many tasks' loads a thread's registers hold; 0 if not one."""
+        run = self.access.input_run if self.access.along_channels else self.config.pixel_run
+        task_registers = self.task_loads * ceil_div(run * self.access.problem.input.item_bytes, 4)
+        most = max(self.registers[1] - _SPARE_REGISTERS - self.tasks, 0) // task_registers
+        return most and max(ceil_div(self.tasks, max(ceil_div(self.tasks, most), 1)), 1)
+
+    # ---- The grid.
+
+    @property
+    def slots(self) -> int:
+        return self.access.target.multiprocessors * self.config.resident
+
+    @property
+    def shared_tiles(self) -> int:
+        """Stream-K deals out by chunks the tiles of a last, partial wave."""
+        return self.tiling.tiles % self.slots if self.config.stream_k else 0
+
+    @property
+    def share(self) -> int:
+        """A block's chunks of those. A tile has few helpers, as its last block reads their sums one after another."""
+        return max(ceil_div(self.shared_tiles * self.chunks, self.slots), ceil_div(self.chunks, 4))
+
+    @property
+    def blocks(self) -> int:
+        sharing = ceil_div(self.shared_tiles * self.chunks, self.share)
+        return max(min(self.tiling.tiles - self.shared_tiles, self.slots), sharing)
+
+    @property
+    def workspace_bytes(self) -> int:
+        record = _FLAG_BYTES * self.config.shape.teams + 4 * self.thread_sums * self.consumer_threads
+        return self.blocks * record if self.config.stream_k else 0
+
+    @property
+    def output_run(self) -> int:
+        run = self.access.output_run
+        if self.config.shape.piece_rows == FLAT and not geometry.is_channels_last(self.access.problem.output):
+            run |= self.tiling.grid[1]
+        return run & -run

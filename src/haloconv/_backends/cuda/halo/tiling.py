@@ -1,0 +1,113 @@
+"""How a halo kernel cuts up a problem. `kernels/halo_tiling.cuh` has the pictures."""
+
+import functools
+from dataclasses import dataclass
+
+from haloconv._problem import Axis, Problem, ceil_div, round_up
+
+FLAT = 0  # as a number of piece rows
+
+
+def reach(axis: Axis) -> int:
+    """How far a halo extends past its outputs, within one phase."""
+    return (axis.window - 1) // axis.stride
+
+
+def phases(axis: Axis) -> int:
+    return min(axis.stride, axis.window)
+
+
+def flat_pitch(axis: Axis) -> int:
+    """Positions from one row, or image, to the next. The zeros before one also serve as those after the other."""
+    holds_input = ceil_div(axis.pad_before + axis.size, axis.stride)
+    return max(axis.out_size, holds_input, axis.out_size + reach(axis) - axis.pad_before // axis.stride)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A block's tile, and how its consumer teams share it."""
+
+    piece_rows: int  # 8, 1 or FLAT
+    piece_pixels: int
+    pieces: int
+    channel_teams: int
+    team_channels: int
+    team_pixels: int
+
+    @property
+    def channels(self) -> int:
+        return self.channel_teams * self.team_channels
+
+    @property
+    def pixels(self) -> int:
+        return self.pieces * self.piece_pixels
+
+    @property
+    def teams(self) -> int:
+        return self.channel_teams * self.pixels // self.team_pixels
+
+    @property
+    def rows(self) -> int:
+        return max(self.piece_rows, 1)
+
+    @property
+    def columns(self) -> int:
+        return self.piece_pixels // self.rows
+
+
+@dataclass(frozen=True)
+class Tiling:
+    problem: Problem
+    shape: Shape
+    pitch_multiple: int = 1  # a flat row is padded to this, so that runs of pixels stay aligned
+
+    @functools.cached_property
+    def grid(self) -> tuple[int, int]:
+        """An image's rows and columns: of pieces for boxes, of positions if flat."""
+        y, x = self.problem.axes
+        if self.shape.piece_rows == FLAT:
+            return flat_pitch(y), round_up(flat_pitch(x), self.pitch_multiple)
+        return ceil_div(y.out_size, self.shape.rows), ceil_div(x.out_size, self.shape.columns)
+
+    @functools.cached_property
+    def pixel_tiles(self) -> int:
+        problem, (rows, columns) = self.problem, self.grid
+        if self.shape.piece_rows != FLAT:
+            return ceil_div(problem.batch * rows * columns, self.shape.pieces)
+        y, x = problem.axes
+        return ceil_div(((problem.batch - 1) * rows + y.out_size - 1) * columns + x.out_size, self.shape.pixels)
+
+    @property
+    def channel_tiles(self) -> int:
+        return ceil_div(self.problem.out_channels, self.shape.channels)
+
+    @functools.cached_property
+    def tiles(self) -> int:
+        return self.problem.groups * self.channel_tiles * self.pixel_tiles
+
+    @functools.cached_property
+    def halo(self) -> tuple[int, int]:
+        """The rows and columns of one phase."""
+        y, x = self.problem.axes
+        if self.shape.piece_rows != FLAT:
+            return self.shape.rows + reach(y), self.shape.columns + reach(x)
+        # Rounded up, so that one kernel serves a range of widths.
+        return 1, self.shape.piece_pixels + round_up(reach(y) * self.grid[1] + reach(x), 16)
+
+    @property
+    def phase_slots(self) -> int:
+        return round_up(self.halo[0] * self.halo[1], 8)
+
+    @functools.cached_property
+    def piece_slots(self) -> int:
+        y, x = self.problem.axes
+        return phases(y) * phases(x) * self.phase_slots
+
+    def lead(self, run: int) -> int:
+        return -self.problem.axes[1].pad_before % run
+
+    def runs(self, run: int) -> int:
+        """The aligned runs of pixels that cover a tile's halos."""
+        y, x = self.problem.axes
+        line_pixels = (self.halo[1] - 1) * x.stride + phases(x)
+        return self.shape.pieces * self.halo[0] * phases(y) * ceil_div(self.lead(run) + line_pixels, run)

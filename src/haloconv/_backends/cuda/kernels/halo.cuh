@@ -1,0 +1,122 @@
+// The halo kernel: persistent blocks of specialised warps, around the main loop that was included before this file.
+//
+//   one producer warp     filter stages ---\
+//                                           TEAMS consumer teams --- staging --- output
+//   the other producers   halo stages  ----/
+//
+// Shared memory is [halo stages][filter stages][staging][barriers]; `halo/config.py` sizes it.
+#include "halo_loaders.cuh"
+#include "staged_epilogue.cuh"
+#include "stream_k.cuh"
+
+DEVICE void produce_filters(const Params& params, FilterRing ring, int thread) {
+  Segment segment;
+  for (Schedule schedule(params.tiling); schedule.next(params.tiling, segment);) {
+    const Tile tile(params.tiling, segment.tile);
+    for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++) {
+#pragma unroll 1
+      for (int tap = 0; tap < ALL_TAPS; tap += STAGE_TAPS, ring.advance()) {
+        ring.wait_until_empty();
+        FilterLoader::load(params, tile, chunk, tap, ring, thread);
+      }
+    }
+  }
+}
+
+DEVICE void produce_halos(const Params& params, HaloRing ring, int thread) {
+  HaloLoader loader(thread);
+  Segment segment;
+  bool is_first = true;
+  for (Schedule schedule(params.tiling); schedule.next(params.tiling, segment); is_first = false) {
+    loader.seek(params, Tile(params.tiling, segment.tile));
+    if (is_first) wait_for_predecessor();
+#pragma unroll 1
+    for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++, ring.advance())
+      loader.load(params, chunk, ring);
+  }
+}
+
+DEVICE void multiply(const Params& params, const Team& team, const Segment& segment, HaloRing& halos,
+                     FilterRing& filters, Sums& sums) {
+  const u32 my_filter = team.channel() * ROW_BYTES;
+  const u32 my_halo = team.piece() * PIECE_BYTES + (PIXEL_MAJOR ? pixel_major_byte(team.position(), 0)
+                                                                : team.position() / 8 * OCTET_SLOTS * ROW_BYTES);
+  u32 used_filter = 0, used_halo = 0;  // the `empty` barriers of stages that a step has yet to give back
+  auto release = [&] {
+    if constexpr (!WGMMA) sync_warp();
+    if (team.thread % 32 == 0 && used_filter) barrier_arrive(used_filter);
+    if (team.thread % 32 == 0 && used_halo) barrier_arrive(used_halo);
+    used_halo = 0;
+  };
+  MainLoop::start(sums);
+#pragma unroll 1
+  for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++, halos.advance()) {
+    halos.wait_until_full();
+    if constexpr (WGMMA && LOADER == ASYNC_COPIES) fence_async_proxy();
+#pragma unroll 1
+    for (int tap = 0; tap < ALL_TAPS; tap += STAGE_TAPS, filters.advance()) {
+      filters.wait_until_full();
+      MainLoop::step(sums, params.tiling, filters.stage() + my_filter, halos.stage() + my_halo, tap,
+                     chunk == segment.first_chunk && tap == 0);
+      if constexpr (MainLoop::ASYNCHRONOUS) release();
+      used_filter = filters.empty();
+      if (tap + STAGE_TAPS == ALL_TAPS) used_halo = halos.empty();
+      if constexpr (!MainLoop::ASYNCHRONOUS) release();
+    }
+  }
+  if constexpr (MainLoop::ASYNCHRONOUS) MainLoop::finish(sums), release();
+}
+
+DEVICE void consume(const Params& params, const Team& team, HaloRing halos, FilterRing filters) {
+  Epilogue epilogue = {params, team, shared_base() + STAGING_OFFSET};
+  Segment segment;
+  for (Schedule schedule(params.tiling); schedule.next(params.tiling, segment);) {
+    const Tile tile(params.tiling, segment.tile);
+    epilogue.prepare(tile);
+    Sums sums;
+    multiply(params, team, segment, halos, filters, sums);
+    if constexpr (STREAM_K) {
+      if (segment.end_chunk < int(params.tiling.chunks.value)) {
+        hand_on(params, team, sums);
+        continue;
+      }
+      if (segment.first_chunk > 0) collect(params, team, segment.tile, sums);
+    }
+    epilogue.store(tile, sums);
+  }
+  epilogue.drain();
+}
+
+KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_halo(const GRID_CONSTANT Params params) {
+  constexpr int CONSUMER_WARPS = TEAMS * TEAM_WARPS;
+  const u32 barriers = shared_base() + BARRIERS_OFFSET;
+  const HaloRing halos = {shared_base(), barriers};
+  const FilterRing filters = {shared_base() + HALO_STAGES * HALO_BYTES, barriers + 16 * HALO_STAGES};
+  const int warp = warp_uniform(thread_index() / 32);
+  if (thread_index() == 0) {
+    halos.init(HaloLoader::THREADS, CONSUMER_WARPS);
+    filters.init(FilterLoader::THREADS, CONSUMER_WARPS);
+    if constexpr (WGMMA) {
+      fence_async_proxy();
+      tensor_prefetch_map(params.filter_map);
+      if constexpr (LOADER == COPY_ENGINE) tensor_prefetch_map(params.input_map);
+      if constexpr (ENGINE_STORE) tensor_prefetch_map(params.output_map);
+    }
+  }
+  sync_block();
+
+  if (warp < CONSUMER_WARPS) {
+    if constexpr (CONSUMER_REGISTERS > 0) claim_registers<CONSUMER_REGISTERS>();
+    wait_for_predecessor();
+    consume(params, {warp / TEAM_WARPS, thread_index() % TEAM_THREADS}, halos, filters);
+  } else {
+    if constexpr (CONSUMER_REGISTERS > 0) release_registers<PRODUCER_REGISTERS>();
+    const int thread = thread_index() - 32 * CONSUMER_WARPS;
+    if (warp == CONSUMER_WARPS) {
+      wait_for_predecessor();
+      if (thread < FilterLoader::THREADS) produce_filters(params, filters, thread);
+    } else if (thread - 32 < HaloLoader::THREADS) {
+      produce_halos(params, halos, thread - 32);
+    }
+  }
+}

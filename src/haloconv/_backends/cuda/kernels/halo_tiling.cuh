@@ -1,0 +1,151 @@
+// How the halo kernel cuts up a problem, and where each input pixel lies in shared memory.
+//
+// A tile is TILE_CHANNELS output channels of PIECES pieces, and a piece is PIECE_PIXELS output positions. For one chunk
+// of input channels, a piece's halo has a slot of ROW_BYTES for every input pixel that its windows touch. Slots are so
+// ordered that a tap is a constant offset, and the tensor cores read all taps from the one copy. A piece is either
+//
+//   a box of PIECE_ROWS (8 or 1) rows,       or FLAT: consecutive positions of all images laid end to end,
+//   numbered down its columns:               where neighbours share their zeros (.) and those positions are junk:
+//
+//     0  8 16        0 10 20 30 40              . . . . .
+//     1  9 17        1 11 21 31 41              . 0 1 2 3     tap (r, s) is 5 r + s slots on
+//     :  :  :        :  :  :  :  :              . 5 6 7 8
+//     7 15 23        9 19 29 39 49              . . . . .
+//    positions    slots of a 3x3 filter
+//
+// A stride deals the pixels out to phases, by their coordinates modulo the stride. Each phase is such a halo.
+#include "geometry.cuh"
+
+struct Tiling {
+  Divisor channel_tiles, pixel_tiles;
+  Divisor columns, rows;  // of an image: in pieces for boxes, in positions if FLAT
+  Divisor input_columns;  // if FLAT: columns * STRIDE(1)
+  Divisor chunks, share;  // with STREAM_K, the first `shared_tiles` tiles go out by chunks, `share` to each block
+  i64 tiles, shared_tiles, ready_token;
+  i64 filter_bytes, tap_bytes, plane_bytes;  // the strides of the filter as the kernel reads it, packed or in place
+};
+
+struct alignas(64) Params {
+#ifdef WGMMA_SHAPE
+  TensorMap filter_map, input_map, output_map;
+#else
+  static constexpr TensorMap filter_map = {}, input_map = {}, output_map = {};  // never used
+#endif
+  Problem problem;
+  Tiling tiling;
+};
+
+constexpr int CHUNK_CHANNELS = ROW_BYTES / sizeof(Operand), ROW_UNITS = ROW_BYTES / 16;
+constexpr int TILE_CHANNELS = CHANNEL_TEAMS * TEAM_CHANNELS;
+
+// The bank swizzle of the copy engine and the tensor cores, for rows of LINE_BYTES. It acts on absolute addresses.
+template <int LINE_BYTES>
+DEVICE u32 swizzle(u32 address) {
+  return address ^ (address >> 3 & LINE_BYTES - 16);
+}
+
+struct Piece {
+  Index sample, first;  // a box has `sample`, `top` and `left`; a FLAT piece has its `first` position
+  int top, left;
+};
+
+struct Tile {
+  Index group, channel, first_piece;
+
+  DEVICE Tile(const Tiling& t, Index number) {
+    channel = t.channel_tiles.peel(number) * TILE_CHANNELS;  // fastest, so that blocks at work share their input in L2
+    first_piece = t.pixel_tiles.peel(number) * PIECES;
+    group = number;
+  }
+
+  DEVICE Piece piece(const Tiling& t, int i) const {
+    Index number = first_piece + i;
+    if constexpr (FLAT) return {0, number * PIECE_PIXELS, 0, 0};
+    const int left = t.columns.peel(number) * (PIECE_PIXELS / PIECE_ROWS), top = t.rows.peel(number) * PIECE_ROWS;
+    return {number, 0, top, left};
+  }
+};
+
+// The output pixel at a position of a piece. False for junk and overhang.
+DEVICE bool locate_output(const Params& params, const Piece& piece, int position, Pixel& pixel) {
+  const Problem& p = params.problem;
+  if constexpr (FLAT) {
+    pixel.sample = piece.first + position;
+    pixel.at[1] = params.tiling.columns.peel(pixel.sample);
+    pixel.at[0] = params.tiling.rows.peel(pixel.sample);
+  } else {
+    pixel = {piece.sample, {piece.top + position % PIECE_ROWS, piece.left + position / PIECE_ROWS}};
+  }
+  return pixel.sample < Index(p.batch) && pixel.at[0] < int(p.out_size[0].value) &&
+         pixel.at[1] < int(p.out_size[1].value);
+}
+
+// The input pixel `down` and `right` of the first window's corner. False where the halo holds a zero.
+DEVICE bool locate_input(const Params& params, const Piece& piece, int down, int right, Pixel& pixel) {
+  const Problem& p = params.problem;
+  bool exists = true;
+  if constexpr (FLAT) {  // padding on the left counts as the end of the row before
+    const Index along = piece.first * STRIDE(1) + right - int(p.pad_before[1]);
+    exists = along >= 0;
+    pixel.sample = greater<Index>(along, 0);
+    pixel.at[1] = params.tiling.input_columns.peel(pixel.sample);
+    pixel.at[0] = params.tiling.rows.peel(pixel.sample) * STRIDE(0) + down - int(p.pad_before[0]);
+  } else {
+    pixel = {
+        piece.sample,
+        {piece.top * STRIDE(0) + down - int(p.pad_before[0]), piece.left * STRIDE(1) + right - int(p.pad_before[1])}};
+  }
+#pragma unroll
+  for (int i = 0; i < 2; i++) exists &= unpad(p, i, pixel.at[i]) && u32(pixel.at[i]) < u32(p.in_size[i]);
+  return exists && pixel.sample < Index(p.batch);
+}
+
+// The slot of the pixel `down` and `right` of a piece's corner. For a tap's own offsets, it is that tap's first slot.
+DEVICE int slot_of(const Tiling& t, int down, int right) {
+  const u32 row = u32(down) / STRIDE(0), column = u32(right) / STRIDE(1);
+  const int phase = u32(down) % STRIDE(0) * PHASES(1) + u32(right) % STRIDE(1);
+  return phase * PHASE_SLOTS + (FLAT ? row * int(t.columns.value) + column : column * HALO_ROWS + row);
+}
+DEVICE int slot_of_tap(const Tiling& t, u32 tap) {
+  return slot_of(t, tap / TAPS(1) * DILATION(0), tap % TAPS(1) * DILATION(1));
+}
+constexpr int PIECE_SLOTS = PHASES(0) * PHASES(1) * PHASE_SLOTS;
+constexpr int OCTET_SLOTS = PIECE_ROWS == 8 ? HALO_ROWS : 8;  // from one group of 8 positions to the next
+
+// With PIXEL_MAJOR, a 1x1 filter's input stays as NCHW has it: [slab of 64 positions][channel][128 bytes].
+constexpr int SLAB_BYTES = CHUNK_CHANNELS * 128;
+DEVICE u32 pixel_major_byte(u32 position, int channel) {
+  return position / 64 * SLAB_BYTES + channel * 128 + position % 64 * 2;
+}
+
+// Some chunks of one tile.
+struct Segment {
+  Index tile;
+  int first_chunk, end_chunk;
+};
+
+// A block's work, which each of its warps walks through on its own. Shared tiles come first and in reverse, so that a
+// block hands on the tile that it cannot finish before it waits for help with the one that it does.
+struct Schedule {
+  Index begin = 0, end = 0, whole_tile;
+
+  DEVICE Schedule(const Tiling& t) : whole_tile(block_index()) {
+    if constexpr (STREAM_K) {
+      begin = block_index() * Index(t.share.value);
+      end = lesser<Index>(begin + Index(t.share.value), Index(t.shared_tiles) * Index(t.chunks.value));
+      whole_tile += Index(t.shared_tiles);
+    }
+  }
+
+  DEVICE bool next(const Tiling& t, Segment& segment) {
+    if (STREAM_K && begin < end) {
+      const Index tile = t.chunks.quotient(end - 1), origin = tile * Index(t.chunks.value);
+      segment = {tile, int(greater<Index>(begin - origin, 0)), int(end - origin)};
+      end = origin;
+      return true;
+    }
+    segment = {whole_tile, 0, int(t.chunks.value)};
+    whole_tile += block_count();
+    return segment.tile < Index(t.tiles);
+  }
+};

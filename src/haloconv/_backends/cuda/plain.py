@@ -1,0 +1,47 @@
+"""The baseline family: one thread for each output."""
+
+from collections.abc import Iterator
+
+from haloconv._backends.cuda import params
+from haloconv._backends.cuda.choice import LAUNCH_SECONDS, CudaChoice
+from haloconv._backends.cuda.launch import Launch
+from haloconv._backends.cuda.source import stub
+from haloconv._backends.cuda.target import Target
+from haloconv._problem import Problem, ceil_div
+
+_THREADS = 256
+_MOST_BLOCKS = 2**30  # beyond that, a thread takes several outputs
+_INSTRUCTIONS_PER_TERM = 30
+
+
+class PlainChoice(CudaChoice[None]):
+    @property
+    def tile(self) -> tuple[int, int, int, int]:
+        return 1, 1, _THREADS, 1
+
+    def _estimate_seconds(self) -> float:
+        rate = self.target.multiprocessors * self.target.fma_per_cycle * self.target.clock_hz
+        return LAUNCH_SECONDS + self.problem.flops / 2 * _INSTRUCTIONS_PER_TERM / rate
+
+    def _describe_launch(self) -> Launch:
+        problem = self.problem
+        large = params.is_large(problem)
+        settings = params.problem_settings(problem, large) | {
+            "THREADS": _THREADS,
+            "CHANNELS_FASTEST": False,
+            "DENSE_TERMS": False,
+            "CHANNELS_LAST_OUTPUT": False,
+            "DENSE_PLANES": False,
+            "OUTPUT_RUN": 1,
+        }
+        blocks = min(ceil_div(problem.output.size, _THREADS), _MOST_BLOCKS)
+        values = params.problem_values(problem, large)
+        return Launch("haloconv_plain", stub("plain.cu", settings), blocks, _THREADS, 0, values)
+
+
+def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
+    return None
+
+
+def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[PlainChoice]:
+    yield PlainChoice(kernel, problem, target, None)

@@ -1,0 +1,124 @@
+"""Loads kernels and launches them. A repeated launch only writes a few addresses into a ready parameter."""
+
+import ctypes
+import functools
+import struct
+import threading
+from dataclasses import replace
+from typing import Any
+
+from haloconv._backends.cuda import compiler, driver
+from haloconv._backends.cuda.choice import CudaChoice
+from haloconv._backends.cuda.driver import checked, cu
+from haloconv._backends.cuda.launch import MAP_BYTES, POINTERS, Launch, TensorMap
+
+_ADDRESSES = struct.Struct(f"{len(POINTERS)}Q")
+_MAP_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32", "tf32": "TFLOAT32"}
+_SWIZZLES = {0: "NONE", 16: "NONE", 32: "32B", 64: "64B", 128: "128B"}
+
+
+@functools.cache  # modules stay loaded, as a captured graph may hold their kernels
+def _function(name: str, stub: str, ordinal: int) -> Any:
+    card = driver.target(ordinal)
+    image = compiler.cubin(stub, card.arch, str(driver.toolchain()))
+    with driver.current(ordinal):
+        function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(image)), name.encode()))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked(cu.cuFuncSetAttribute(function, limit, card.shared_bytes))
+    return function
+
+
+def _encode(view: TensorMap, address: int) -> bytes:
+    encoded = checked(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[view.dtype]}"],
+            len(view.sizes),
+            address,
+            [cu.cuuint64_t(size) for size in view.sizes],
+            [cu.cuuint64_t(stride) for stride in view.strides],
+            [cu.cuuint32_t(size) for size in view.box],
+            [cu.cuuint32_t(step) for step in view.steps],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[view.swizzle_bytes]}"],
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
+
+
+class Kernel:
+    def __init__(self, launch: Launch, ordinal: int) -> None:
+        self._launch, self._ordinal = launch, ordinal
+        self._function = _function(launch.name, launch.stub, ordinal)
+        self._context = int(driver.context(ordinal))
+        self._lock = threading.Lock()  # the driver copies the parameter during the launch, so one buffer serves
+
+        blank = launch.blank_parameter
+        self._buffer = ctypes.create_string_buffer(len(blank) + 64)
+        self._start = -ctypes.addressof(self._buffer) % 64  # tensor maps must be aligned
+        self._parameter = ctypes.addressof(self._buffer) + self._start
+        ctypes.memmove(self._parameter, blank, len(blank))
+        self._parameter_list = ctypes.c_void_p(self._parameter)
+        self._addresses: tuple[int, ...] = ()
+        self._stream: int | None = None
+
+        # Slots for maps that a kernel does not use repeat the first one.
+        self._maps = [
+            (POINTERS.index(view.pointer), view, cu.CUtensorMap(_ptr=self._parameter + MAP_BYTES * i))
+            for i, view in enumerate(launch.maps)
+            if view not in launch.maps[:i]
+        ]
+        self._config = config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes = launch.shared_bytes
+        if driver.target(ordinal).capability >= 90:  # safe, as every kernel calls wait_for_predecessor()
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+
+    def _point_at(self, addresses: tuple[int, ...]) -> None:
+        before, self._addresses = self._addresses, ()
+        for i, view, encoded in self._maps:
+            if not before:
+                ctypes.memmove(encoded.getPtr(), _encode(view, addresses[i]), MAP_BYTES)
+            elif addresses[i] != before[i]:
+                checked(cu.cuTensorMapReplaceAddress(encoded, addresses[i]))
+        _ADDRESSES.pack_into(self._buffer, self._start + self._launch.pointers_offset, *addresses)
+        self._addresses = addresses
+
+    def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
+        if int(cu.cuCtxGetCurrent()[1]) != self._context:
+            with driver.current(self._ordinal):
+                return self(addresses, stream)
+        with self._lock:
+            if addresses != self._addresses:
+                self._point_at(addresses)
+            if stream != self._stream:
+                self._config.hStream, self._stream = cu.CUstream(stream), stream
+            result = cu.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._parameter_list), 0)
+        if result[0]:
+            checked(result)
+
+
+class CudaProgram:
+    def __init__(self, choice: CudaChoice[Any], ordinal: int) -> None:
+        self._choice, self._ordinal = choice, ordinal
+        self._main = Kernel(choice.launch, ordinal)
+        self._packers: dict[int, Kernel] = {}
+        if choice.packing:
+            self._packer(choice.problem.weight.alignment % 16)
+
+    def _packer(self, misalignment: int) -> Kernel:
+        packing, weight = self._choice.packing, self._choice.problem.weight
+        assert packing is not None
+        launch = packing.launch(replace(weight, alignment=misalignment & -misalignment or 16))
+        return self._packers.setdefault(misalignment, Kernel(launch, self._ordinal))
+
+    def pack(self, weight: int, packed: int, stream: int) -> None:
+        (self._packers.get(weight % 16) or self._packer(weight % 16))((0, weight, 0, 0, packed, 0), stream)
+
+    def run(self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int) -> None:
+        self._main((input, weight, bias, residual, output, workspace), stream)
