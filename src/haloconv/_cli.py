@@ -25,7 +25,7 @@ from haloconv._bench.results import Result, Run, summarise
 from haloconv._bench.roofline import measure_roofline
 from haloconv._bench.workload import Workload, compile_plans
 from haloconv._errors import ArgumentError, BackendError
-from haloconv._functional import KERNEL_VARIABLE
+from haloconv._options import KERNEL_VARIABLE
 from haloconv._plan import explain_choice
 from haloconv._problem import round_up
 
@@ -42,7 +42,7 @@ _stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _CASES_HELP = (
     f"Suites ({', '.join(case_files.SUITES)}), case files, - for standard input, or the numbers {case_files.ROW_FORM}."
 )
-Cases = Annotated[list[str], typer.Argument(metavar="CASES...", help=_CASES_HELP, show_default=False)]
+Cases = Annotated[list[str], typer.Argument(help=_CASES_HELP, show_default=False)]
 ModeOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -58,7 +58,7 @@ DeviceOption = Annotated[
 
 @app.command()
 def bench(
-    cases: Annotated[list[str] | None, typer.Argument(metavar="[CASES]...", help=_CASES_HELP)] = None,
+    cases: Annotated[list[str] | None, typer.Argument(help=_CASES_HELP)] = None,
     mode: ModeOption = None,
     device: DeviceOption = None,
     against: Annotated[
@@ -68,7 +68,7 @@ def bench(
             help="Who runs beside haloconv: cudnn, cublas, onednn, im2col, plain, or none. Default: all that can.",
         ),
     ] = None,
-    format: Annotated[str, typer.Option(metavar="table|ggml", help="What to print. Default: table.")] = "table",
+    format: Annotated[str, typer.Option(metavar="table|ggml", help="What to print.")] = "table",
     output: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="Also write a .csv, .json, .png, .svg or .pdf file. May be repeated."),
@@ -186,13 +186,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command, and turns what a user can put right into one line and exit status 2."""
     try:
         app(args=arguments, prog_name="haloconv")
-    except (ArgumentError, BackendError, MemoryError, OSError, *_out_of_memory()) as error:
+    except _foreseen_errors() as error:
         _stderr.print(Text("error: ", "bold red").append(str(error) or type(error).__name__), soft_wrap=True)
         sys.exit(2)
 
 
-def _out_of_memory() -> tuple[type[Exception], ...]:
-    return (torch.OutOfMemoryError,) if (torch := sys.modules.get("torch")) else ()
+def _foreseen_errors() -> tuple[type[Exception], ...]:
+    out_of_memory = (torch.OutOfMemoryError,) if (torch := sys.modules.get("torch")) else ()
+    return ArgumentError, BackendError, MemoryError, OSError, *out_of_memory
 
 
 def _warn(message: str) -> None:

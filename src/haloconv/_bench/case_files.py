@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 
 from haloconv._bench.cases import GGML_MODES, Case
@@ -30,14 +31,17 @@ _GGML_CALL = re.compile(r"\bCONV_2D\(([^()]*)(\)?)")
 _GGML_SCALARS = ("stride0", "stride1", "padding0", "padding1", "dilation0", "dilation1", "cwhn", "kernel_offset")
 _COLOUR_CODE = re.compile(r"(?:\x1b|\^\[|\u241b)\[[0-9;?]*[A-Za-z]")
 _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\x1a]")
-_COMMENT = re.compile(r'\s*"?(#+|//)')
-_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]00?)?")  # 3.0 is from a spreadsheet; 3.000 could be thousands
+_COMMENT_MARK = r"(?:#(?!N/A|[A-Z/0]+[!?])|//)"  # but not a spreadsheet's #N/A or #REF!
+_COMMENT = re.compile(rf'\s*"?{_COMMENT_MARK}#*')
+_DECORATION = re.compile(r"[\s|:=+-]+|\s*```\w*\s*")  # a rule under a header, or Markdown's fence
+# Spreadsheets write 3.0 and numpy.savetxt 3.000e+00. A bare 3.000 could be three thousand, and does not match.
+_NUMBER = re.compile(r"[+-]?[0-9]{1,18}(?:[.,]00?|(?:[.,][0-9]+)?[eE][+-]?[0-9]{1,2})?")
 
 
 def load(arguments: Sequence[str], warn: Warn) -> list[Case]:
     """Each argument is a suite, a file, "-" for standard input or a line of ggml's; or all are one row's numbers."""
     words = _words(" ".join(arguments))
-    if words and all(map(_WHOLE_NUMBER.fullmatch, words)) and not all(map(input_path, arguments)):
+    if words and all(map(_NUMBER.fullmatch, words)) and not all(map(input_path, arguments)):
         return [replace(_bare_row(words), suite="arguments")]
     cases = []
     for argument in arguments:
@@ -80,7 +84,7 @@ def parse(text: str, source: str, warn: Warn) -> list[Case]:
     reader = _LogReader() if _is_log(text) else _TableReader(lambda message: warn(f"{source}: {message}"))
     cases, passed_over = [], []
     for number, line in enumerate(re.split(r"\r*\n|\r", text), start=1):
-        if _words(line):
+        if _words(line) and not _DECORATION.fullmatch(line):
             with _located(f"{source}, line {number}"):
                 found = reader.read(line)
             if found is None:
@@ -131,13 +135,14 @@ def _words(line: str) -> list[str]:
 
 
 def _count_numbers(line: str) -> int:
-    return sum(bool(_WHOLE_NUMBER.fullmatch(word)) for word in _words(line))
+    return sum(bool(_NUMBER.fullmatch(word)) for word in _words(line))
 
 
 def _integer(name: str, text: str) -> int:
-    if not (match := _WHOLE_NUMBER.fullmatch(text.strip())):
+    value = Fraction(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+    if value is None or value.denominator != 1:
         raise ArgumentError(f"{name} is {text!r}, but must be a whole number in plain digits")
-    return int(match[1])
+    return int(value)
 
 
 def _case(cells: dict[str, str]) -> Case:
@@ -217,7 +222,7 @@ class _Header:
 
 
 def _uncommented(text: str) -> str:
-    return re.split(r"\s(?:#|//)", text, maxsplit=1)[0]
+    return re.split(rf"\s+{_COMMENT_MARK}", text, maxsplit=1)[0]
 
 
 class _TableReader:
@@ -241,8 +246,6 @@ class _TableReader:
             return []
         if comment:
             return None if _count_numbers(line) >= len(_SIZES) else []
-        if re.fullmatch(r"[\s|:=+-]+", line):  # a rule under a header
-            return []
         if self._header:
             return [self._header.row(line)]
         line = _uncommented(line)

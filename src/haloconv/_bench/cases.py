@@ -117,6 +117,11 @@ class Case:
         return self.n * self.k * self.p * self.q
 
     @property
+    def patch_elements(self) -> int:
+        """The size of the matrix that im2col writes out."""
+        return self.n * self.c * self.r * self.s * self.p * self.q
+
+    @property
     def flops(self) -> int:
         return 2 * self.outputs * self.terms
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,6 +117,17 @@ def open_machine(name: str | None = None, warn: Callable[[str], None] = print) -
     if device.kind == "cuda":
         torch.cuda.set_device(device.ordinal)
     return Machine(device, torch)
+
+
+def other_programs_seconds() -> float:
+    """A clock of the time that other programs spend on our cores. It stands still where the system does not say."""
+    try:
+        rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+    except OSError:
+        return 0.0
+    cores = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    ticks = sum(int(count) for row in rows if row and row[0] in cores for count in row[1:4])  # user, nice and system
+    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
 def _system_field(path: str, field: str) -> str | None:

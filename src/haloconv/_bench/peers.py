@@ -68,8 +68,7 @@ def peers(workload: Workload, chosen: Collection[str]) -> tuple[dict[str, Callab
     elif "im2col" in chosen and not case.is_channels_last(mode):
         makers["im2col"] = _im2col
 
-    item_bytes = ITEM_BYTES[mode.dtype if machine.torch else "float32"]
-    patch_bytes = case.n * case.c * case.r * case.s * case.p * case.q * item_bytes
+    patch_bytes = case.patch_elements * ITEM_BYTES[mode.dtype if machine.torch else "float32"]
     for name in "im2col", "NumPy im2col":
         if name in makers and _PATCH_COPIES * patch_bytes > machine.available_bytes():
             del makers[name]
@@ -143,6 +142,6 @@ def _numpy_im2col(workload: Workload, weight: np.ndarray) -> Convolve:
 def _numpy_patches(input: np.ndarray, case: Case) -> np.ndarray:
     if any(case.padding):
         input = np.pad(input, [(0, 0), (0, 0), *((pad, pad) for pad in case.padding)])
-    windows = np.lib.stride_tricks.sliding_window_view(input, tuple(axis.window for axis in case.axes), (2, 3))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(input, tuple(axis.window for axis in case.axes), (2, 3))
     taps: np.ndarray = windows[:, :, :: case.stride[0], :: case.stride[1], :: case.dilation[0], :: case.dilation[1]]
     return taps.transpose(0, 1, 4, 5, 2, 3).reshape(case.n, case.groups, case.terms, case.p * case.q)

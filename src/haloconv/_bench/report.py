@@ -24,7 +24,7 @@ def _figure(value: float | None, scale: float = 1) -> str:
     if value is None:
         return "-"
     value *= scale
-    decimals = next((places for places, least in enumerate((100, 10, 1, 0.1)) if value >= least), 4)
+    decimals = next((places for places, least in enumerate((100, 10, 1, 0.1, 0.01)) if value >= least), 5)
     return f"{value:.{decimals}f}"
 
 

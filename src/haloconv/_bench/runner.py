@@ -1,12 +1,13 @@
 """Chooses what a run covers, and takes one layer from its arrays to its result."""
 
 import functools
+import time
 from collections.abc import Collection, Iterator, Sequence
 
 import haloconv
 from haloconv._bench import case_files, peers
 from haloconv._bench.cases import Case, Mode
-from haloconv._bench.machine import Machine
+from haloconv._bench.machine import Machine, other_programs_seconds
 from haloconv._bench.results import Entry, Result, Role
 from haloconv._bench.roofline import Roofline
 from haloconv._bench.timing import time_interleaved
@@ -18,8 +19,10 @@ from haloconv._problem import ceil_div
 Job = tuple[Case, Mode]
 
 OURS, PLAIN = "haloconv", "plain"
-_PLAIN_MOST_FLOPS = {"cuda": 2e12, "cpu": 2e9}  # about a second for one call
-_SAMPLE_LAYERS, _SAMPLE_MOST_FLOPS = 4, 8e9  # for each suite; two cores then finish within a minute
+_PLAIN_MOST_FLOPS = {"cuda": 2e12, "cpu": 1e9}  # about half a second for one call
+# With these limits two cores finish within a minute. The patch matrix's size bounds the time of im2col and the check.
+_SAMPLE_LAYERS, _SAMPLE_MOST_FLOPS, _SAMPLE_MOST_PATCH_ELEMENTS = 3, 8e9, 2**25
+_BUSY_SHARE, _BUSY_LEAST_SECONDS = 0.25, 0.05  # of one core; the system counts in steps of 10 ms
 
 
 def contenders(machine: Machine) -> tuple[str, ...]:
@@ -33,7 +36,11 @@ def default_cases(machine: Machine) -> list[Case]:
         return case_files.suite("vae") + case_files.suite("ggml")
     cases = []
     for name in case_files.SUITES:
-        light = [case for case in case_files.suite(name) if case.flops <= _SAMPLE_MOST_FLOPS]
+        light = [
+            case
+            for case in case_files.suite(name)
+            if case.flops <= _SAMPLE_MOST_FLOPS and case.patch_elements <= _SAMPLE_MOST_PATCH_ELEMENTS
+        ]
         cases += light[:: max(1, ceil_div(len(light), _SAMPLE_LAYERS))]
     return cases
 
@@ -82,8 +89,12 @@ def measure(case: Case, mode: Mode, machine: Machine, against: Collection[str], 
     elif PLAIN in against:
         notes.append(f"plain was left out: {case.flops / 1e9:.1f} GFLOP would take it too long")
 
+    started_at, others_before = time.perf_counter(), other_programs_seconds()
     with peers.settings(mode, machine):
         timings = time_interleaved(calls, machine)
+    disturbed_seconds = max(_BUSY_SHARE * (time.perf_counter() - started_at), _BUSY_LEAST_SECONDS)
+    if not machine.is_cuda and other_programs_seconds() - others_before > disturbed_seconds:
+        notes.append("unreliable: other programs were running, which slows OpenMP peers most")
     faults = check_all(workload, {name: timing.output for name, timing in timings.items()}, peer_calls)
 
     entries = []
