@@ -1,0 +1,170 @@
+"""Case files as people save them give the same cases as clean ones, and faulty ones name their line."""
+
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from haloconv._bench import case_files
+from haloconv._bench.cases import MODES, Case
+from haloconv._errors import ArgumentError
+
+TABLE = """\
+n,c,h,w,k,r,s,stride_h,stride_w,pad_h,pad_w,dil_h,dil_w,groups,name
+2,8,19,21,12,3,5,2,1,1,0,1,2,4,first
+1,3,9,9,4,1,1,1,1,0,0,1,1,1,zwölf
+"""
+TABLE_CASES = [
+    Case(2, 8, 19, 21, 12, 3, 5, (2, 1), (1, 0), (1, 2), 4, "first"),
+    Case(1, 3, 9, 9, 4, 1, 1, name="zwölf"),
+]
+ROWS = "1 64\t56\t54\t32\t3\t1\t1\t2\t28\t28\n2 3\t9\t9\t4\t1\t1\t0\t1\t9\t9\n"
+ROW_CASES = [Case(1, 64, 56, 54, 32, 3, 1, (2, 2), (1, 1)), Case(2, 3, 9, 9, 4, 1, 1)]
+GGML = (
+    "CONV_2D(ne_input=[21,19,8,2],ne_kernel=[5,3,8,12],type_kernel=f16,"
+    "stride0=1,stride1=2,padding0=0,padding1=1,dilation0=2,dilation1=1,cwhn=0)"
+)
+GGML_CASE = Case(2, 8, 19, 21, 12, 3, 5, (2, 1), (1, 0), (1, 2), mode=MODES["mixed"])
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path, notes = tmp_path / "cases.txt", []
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [replace(case, suite="") for case in case_files.load([str(path)], notes.append)], notes
+
+    return read
+
+
+def each_line(change):
+    return lambda text: "".join(change(line) + "\n" for line in text.splitlines())
+
+
+SAVED_AS = {
+    "clean": lambda text: text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "no last newline": str.rstrip,
+    "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "empty rows": lambda text: "\n" + text.replace("\n", "\n \n,,,\n"),
+    "comments": lambda text: "# my layers, as n c h w k r s\n" + text.replace("\n", "\n// and then\n"),
+    "colours": each_line(lambda line: f"\x1b[1;32m{line}\x1b[0m"),
+    "indented": each_line(lambda line: f"  {line} "),
+    "fenced": lambda text: f"```text\n{text}```\n",
+}
+TABLE_SAVED_AS = {
+    "semicolons": lambda text: text.replace(",", ";"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "aligned": lambda text: text.replace(",", "   "),
+    "markdown": lambda text: each_line(lambda line: f"| {line.replace(',', ' | ')} |")(text).replace(
+        "\n", "\n|-|\n", 1
+    ),
+    "quoted": each_line(lambda line: ",".join(f'"{cell}"' for cell in line.split(","))),
+    "reversed columns": each_line(lambda line: ",".join(reversed(line.split(",")))),
+    "upper-case header": lambda text: text[: text.index("\n")].upper() + text[text.index("\n") :],
+    "spelt-out header": lambda text: text.replace("pad_", "Padding ").replace("dil_", "dilation-"),
+    "commented header": lambda text: "# " + text,
+    "repeated header": lambda text: text.replace("first\n", "first\n" + text.splitlines()[0] + "\n"),
+    "trailing commas": each_line(lambda line: line + ",,"),
+    "floats": lambda text: text.replace(",19,", ",19.0,"),
+}
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+@pytest.mark.parametrize(("text", "cases"), [(TABLE, TABLE_CASES), (ROWS, ROW_CASES), (GGML + "\n", [GGML_CASE])])
+def test_every_form_survives_saving(read, saved_as, text, cases):
+    assert read(SAVED_AS[saved_as](text)) == (cases, [])
+
+
+@pytest.mark.parametrize("saved_as", TABLE_SAVED_AS)
+def test_tables_survive_editing(read, saved_as):
+    assert read(TABLE_SAVED_AS[saved_as](TABLE)) == (TABLE_CASES, [])
+
+
+def test_rows_survive_editing(read):
+    saved = io.StringIO()
+    np.savetxt(saved, np.loadtxt(io.StringIO(ROWS)))
+    forms = [ROWS.replace("\t", ";"), ROWS.replace("\n", "  # a note\n"), f"{case_files.ROW_FORM}\n{ROWS}"]
+    for text in [*forms, saved.getvalue()]:
+        assert read(text) == (ROW_CASES, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "cases", "note"),
+    [
+        ("Layers of 2 networks\n" + TABLE, TABLE_CASES, "no case was taken from line 1"),
+        ("Layers of 2 networks\n" + ROWS, ROW_CASES, "no case was taken from line 1"),
+        (ROWS + "# " + ROWS.splitlines()[0], ROW_CASES, "no case was taken from line 3"),
+        (each_line(lambda line: line + ",owner")(TABLE), TABLE_CASES, "not used: owner"),
+        (TABLE.encode("cp1252"), TABLE_CASES, "Windows-1252"),
+    ],
+)
+def test_what_is_passed_over_is_told(read, content, cases, note):
+    found, notes = read(content)
+    assert found == cases
+    assert len(notes) == 1 and note in notes[0]
+
+
+def test_a_log_gives_its_conv_2d_lines_alone(read):
+    newer = GGML.replace("f16", "f32").replace("cwhn=0", "cwhn=1,kernel_offset=3")
+    cases, notes = read(
+        "Backend 1/2: CUDA0\n"
+        f"  {GGML}:     41 runs - 24946.49 us/run - 137.42 GFLOP/run - \x1b[1;34m  5.51 TFLOPS\x1b[0m\n"
+        "  CONV_2D_DW(ne_input=[17,34,9,1],ne_kernel=[3,3,1,9],stride=1,padding=0,dilation=1,cwhn=0): OK\n"
+        f"  {newer}: OK\n"
+    )
+    assert cases == [GGML_CASE, replace(GGML_CASE, mode=MODES["fp32"], cwhn=True, weight_offset=3)]
+    assert notes[0].endswith("2 lines: 1, 3")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (ROWS.replace("9\t9\n", "9\t8\n"), "line 2: P and Q are 9 and 8, but the other sizes give 9 and 9"),
+        (ROWS + "1 2 3\n", "line 3: without a header, a case is the 11 numbers"),
+        (ROWS + "the end\n", "line 3: without a header"),
+        (ROWS.replace("64", "6x"), "line 1: c is '6x'"),
+        (TABLE.replace(",19,", ",19.5,"), "line 2: h is '19.5'"),
+        (TABLE.replace(",19,", ",1.95e1,"), "line 2: h is '1.95e1'"),
+        (TABLE.replace(",19,", ",1.000,"), "line 2: h is '1.000'"),
+        (TABLE.replace("\n2,", "\n#N/A,"), "line 2: n is '#N/A'"),
+        (TABLE.replace("\n2,", "\n0,"), "line 2: n=0 must be at least 1"),
+        (TABLE.replace(",4,first", ",3,first"), "line 2: groups=3 must divide"),
+        (TABLE.replace(",21,", ",8,"), "line 2: the filter covers 3x9 pixels"),
+        (TABLE.replace("first", "first,second"), "line 2: the header has 15 columns, but this row has 16"),
+        (TABLE.replace(",1,zwölf", ""), "line 3: the header has 15 columns, but this row has 13"),
+        (TABLE.replace(",k,", ",filters,"), "line 1: the header lacks k"),
+        (TABLE.replace("groups", "group"), "line 1: the header has the unknown column 'group'; is it groups?"),
+        (TABLE.replace("pad_w", "x"), "line 1: the header has pad_h; give pad, or pad_h and pad_w"),
+        (TABLE.replace("name", "n"), "line 1: the header has n twice"),
+        ("\n" + GGML[:70], "line 2: CONV_2D( has no closing bracket"),
+        (GGML.replace("stride0=1,", ""), "line 1: CONV_2D lacks stride0"),
+        (GGML.replace("cwhn", "groups"), "line 1: CONV_2D has the unknown parameter 'groups'"),
+        (GGML.replace("f16", "q4_0"), "line 1: type_kernel=q4_0 is not one of"),
+        (GGML.replace("3,8,12", "3,4,12"), "line 1: ne_input has 8 channels, but ne_kernel has 4"),
+        (GGML.replace("3,8,12", "3,8"), "line 1: ne_kernel=[5,3,8] must have four sizes"),
+        ("", "holds no case"),
+        (b"PK\x03\x04", "is a workbook"),
+    ],
+)
+def test_faults_name_file_and_line(read, content, message):
+    with pytest.raises(ArgumentError) as caught:
+        read(content)
+    assert "cases.txt" in str(caught.value) and message in str(caught.value)
+
+
+def test_arguments_may_be_numbers_a_ggml_line_or_standard_input(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(ROWS.encode())))
+    for arguments, expected in (ROWS.split()[:11], ROW_CASES[:1]), ([GGML, "-"], [GGML_CASE, *ROW_CASES]):
+        assert [replace(case, suite="") for case in case_files.load(arguments, pytest.fail)] == expected
+
+
+@pytest.mark.parametrize("name", case_files.SUITES)
+def test_every_row_of_a_suite_is_a_case(name):
+    path = case_files.SUITES[name]
+    assert len(case_files.read(path, pytest.fail)) == len(path.read_text().splitlines()) - 1
