@@ -10,15 +10,16 @@ pytest.register_assert_rewrite("runners")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--examples", type=int, default=8, help="random cases for each back end and kernel family")
+    parser.addoption(
+        "--examples", type=int, default=8, help="random cases for each kernel family on a card; others get more"
+    )
 
 
 def pytest_configure(config):
     """Workers of pytest-xdist inherit the environment, and so share one cache of compiled kernels."""
     os.environ.pop("HALOCONV_KERNEL", None)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    for threads in "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":  # the workers fill the cores already
-        os.environ.setdefault(threads, "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the reference: the workers fill the cores already
     if not os.environ.get("HALOCONV_CACHE_DIR"):
         folder = os.environ["HALOCONV_CACHE_DIR"] = tempfile.mkdtemp(prefix="haloconv-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -140,7 +140,8 @@ def test_pack_refuses_what_is_not_the_planned_filter():
 def test_the_plain_kernel_runs_only_when_asked_for(library, monkeypatch):
     input, weight = library.put(X), library.put(W)
     assert "plain" not in repr(plan(input, weight))
-    assert "plain" in repr(plain := plan(input, weight, kernel="plain"))
+    plain = plan(input, weight, kernel="plain")
+    assert "plain" in repr(plain)
     assert_equal(plain(input, weight), torch_conv2d(X, W))
     monkeypatch.setenv("HALOCONV_KERNEL", "plain")
     assert "plain" in repr(plan(input, weight))

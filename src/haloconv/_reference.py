@@ -22,8 +22,9 @@ def convolve(input: np.ndarray, weight: np.ndarray, axes: tuple[Axis, ...], grou
     batch, (filters, channels) = len(padded), weight.shape[:2]
     sizes = [axis.out_size for axis in axes]
     sums = np.zeros((batch, groups, filters // groups, math.prod(sizes)))
+    tap: Any
     for tap in itertools.product(*(range(axis.taps) for axis in axes)):
-        window = [
+        window: Any = [
             slice(t * axis.dilation, t * axis.dilation + (axis.out_size - 1) * axis.stride + 1, axis.stride)
             for t, axis in zip(tap, axes, strict=True)
         ]

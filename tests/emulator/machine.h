@@ -108,7 +108,7 @@ inline void copy_word(void* to, const void* from, int bytes) {
                : memcpy(to, from, 2);
 }
 
-// Swizzles of 32, 64 and 128 bytes XOR bits 4.. of the absolute address with 1, 2 or 3 of bits 7..; 0 is none.
+// Swizzles of 32, 64 and 128 bytes XOR bits 4.. of the absolute address with 1, 2 or 3 of bits 7..; 0 and 16 are none.
 inline u32 swizzled(u32 address, u32 span) { return span ? address ^ (address >> 3 & (span - 16)) : address; }
 
 // ---- barriers.cpp

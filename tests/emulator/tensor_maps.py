@@ -16,7 +16,7 @@ def broken_rules(map: TensorMap, address: int) -> list[str]:
         "strides are multiples of 16 below 2^40": all(0 <= step < 2**40 and step % 16 == 0 for step in map.strides),
         "the box is from 1 to 256 each way": all(1 <= size <= 256 for size in map.box),
         "a row of the box is a multiple of 16 bytes": row_bytes % 16 == 0,
-        "the swizzle is 0, 32, 64 or 128 bytes": map.swizzle_bytes in (0, 32, 64, 128),
+        "the swizzle is none (0 or 16), 32, 64 or 128 bytes": map.swizzle_bytes in (0, 16, 32, 64, 128),
         # The driver also takes a shorter row, but the manual does not say how that lies in shared memory.
         "a row of the box fills the swizzle's span": map.swizzle_bytes in (0, row_bytes),
         "steps are from 1 to 8": all(1 <= step <= 8 for step in map.steps),
