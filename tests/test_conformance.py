@@ -6,6 +6,8 @@ Nearly every case is a compile, so the suite is no full product. Each case fixes
 
 import itertools
 import random
+import re
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import hypothesis
@@ -53,7 +55,11 @@ FAMILIES = [
 ]
 
 
-@pytest.fixture(params=[pytest.param(f, marks=[pytest.mark.gpu] * (f.place == "gpu")) for f in FAMILIES], ids=str)
+def marked(family):
+    return pytest.param(family, marks=[pytest.mark.gpu] * (family.place == "gpu"))
+
+
+@pytest.fixture(params=[marked(family) for family in FAMILIES], ids=str)
 def family(request):
     return request.param
 
@@ -71,7 +77,7 @@ SHAPES = [
 def variations(changes, generator):
     """The shapes with `changes`, in every mode and memory order that those leave open."""
     for shape in SHAPES:
-        others = list(itertools.product(MODES, (FIRST, LAST)))
+        others = list(itertools.product([*MODES, "fp16", "fp16", "bf16"], (FIRST, LAST)))  # half of them 16-bit
         for mode, order in generator.sample(others, len(others)):
             yield replace(shape, **{"mode": mode, "input": order, "weight": order, **changes})
 
@@ -171,7 +177,7 @@ def around(case, tile, excess, repeats):
 def test_edges_of_a_tile(family, which, excess):
     """`which` counts the family's tiles from the smallest, or from the largest."""
     order = LAST if which % 2 else FIRST
-    runner, case, generator = pick(family, f"tile {which}", {"input": order, "weight": order, "bias": FIRST})
+    runner, case, _ = pick(family, f"tile {which}", {"input": order, "weight": order, "bias": FIRST})
     roomy = around(case, (256, 32, 256, 64), 0, 1)
     roomy = case if runner.why_not(roomy, family.kernel) else roomy
     tiles = sorted({tile_of(choice) for choice in runner.choices(roomy, family.kernel)}, key=lambda t: (np.prod(t), t))
@@ -187,6 +193,45 @@ def test_edges_of_a_tile(family, which, excess):
     ]
     _, edge, choice = max(offers, key=lambda offer: offer[0])
     runner.check(edge, choice)
+
+
+# Small versions of real layers. They are aligned and dense, as the fastest paths demand.
+LAYERS = [
+    Case(channels=64, filters=128, sizes=(8, 64), padding=1, bias=FIRST),
+    Case(channels=256, filters=56, sizes=(14, 16), padding=1, residual=FIRST, activation="relu"),
+    Case(batch=2, channels=256, filters=136, sizes=(8, 32), taps=(1, 1)),
+    Case(channels=32, filters=64, sizes=(30, 64), stride=2, padding=1),
+    Case(channels=3, filters=32, sizes=(16, 64), padding=1),
+    Case(channels=1, filters=1, groups=32, sizes=(16, 32), padding=1),
+]
+
+
+def switches(choices):
+    """For each CUDA choice, its compile-time settings that take few values, and so select code rather than size it."""
+    settings = [set(re.findall(r"(\w+) = (\w+);", choice.launch.stub)) for choice in choices]
+    values = defaultdict(set)
+    for name, value in set().union(*settings):
+        values[name].add(value)
+    return [sorted((name, value) for name, value in each if 1 < len(values[name]) <= 3) for each in settings]
+
+
+@pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "bf16", "mixed"])
+@pytest.mark.parametrize("family", [marked(family) for family in FAMILIES if family.place != "cpu"], ids=str)
+def test_code_paths_of_real_layers(family, mode):
+    """Of all candidates, it takes again and again the one with the most switches, then pairs of them, not yet run."""
+    generator, offers = random.Random(f"{family} {mode}"), []
+    for layer, order in itertools.product(LAYERS, (FIRST, LAST)):
+        case = replace(layer, mode=mode, input=order, weight=order, residual=layer.residual and order)
+        if found := family.first_accepted([case], generator):
+            offers += [(*found, choice) for choice in found[0].choices(case, family.kernel)]
+    if not offers:
+        pytest.skip(f"{family.kernel} takes no such problem")
+    traits = [(set(each), set(itertools.combinations(each, 2))) for each in switches(offer[2] for offer in offers)]
+    for turn in range(2 if family.kernel == "plain" else 6 if family.place == "gpu" else 10):
+        best = max(range(len(offers)), key=lambda i: tuple(map(len, traits[i])))
+        runner, case, choice = offers[best]
+        runner.check(case, choice, ["floats" if turn % 2 else "integers"])
+        traits = [(singles - traits[best][0], pairs - traits[best][1]) for singles, pairs in traits]
 
 
 def test_a_samples_bits_do_not_depend_on_the_batch(family):
