@@ -1,18 +1,39 @@
 """Chooses how to run a problem, by the back end's cost model. Nothing here touches a device."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 from haloconv._backends import Backend, Choice
 from haloconv._errors import ArgumentError
 from haloconv._options import one_of
-from haloconv._problem import Problem
+from haloconv._problem import MAX_ALIGNMENT, Problem
+
+
+def _one_sample(problem: Problem, aligned: bool) -> Problem:
+    """The problem without all that can change with the batch: its size, its strides and a slice's alignment."""
+    problem = problem.with_batch(1)
+    images = {
+        name: replace(image, strides=(0, *image.strides[1:]), alignment=MAX_ALIGNMENT if aligned else image.item_bytes)
+        for name in ("input", "output", "residual")
+        if (image := getattr(problem, name))
+    }
+    return replace(problem, **images)
+
+
+def _family_for_any_batch(backend: Backend, problem: Problem, target: Any, families: list[str]) -> str:
+    """Each family keeps its own order of summation fixed, but two families differ."""
+    best_case, worst_case = _one_sample(problem, aligned=True), _one_sample(problem, aligned=False)
+    able = [name for name in families if not any(backend.why_not(name, p, target) for p in (best_case, worst_case))]
+    return min(able, key=lambda name: min(choice.seconds for choice in backend.candidates(name, best_case, target)))
 
 
 def ranked(backend: Backend, problem: Problem, target: Any, kernel: str | None = None) -> list[Choice]:
     """Every candidate, the cheapest first. `kernel` keeps to one family."""
     if kernel is None:
         families = [name for name in backend.KERNELS if name != "plain" and not backend.why_not(name, problem, target)]
+        if problem.batch_invariant:
+            families = [_family_for_any_batch(backend, problem, target, families)]
     elif reason := backend.why_not(one_of("kernel", kernel, backend.KERNELS), problem, target):
         raise ArgumentError(f"kernel={kernel!r} cannot run this problem: {reason}")
     else:

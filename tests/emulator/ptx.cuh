@@ -163,16 +163,22 @@ DEVICE void mma(float* d, Bits<16> a, u32 b0, u32 b1) {
   for (int i = 0; i < 4; i++) d[i] = sums[i];
 }
 
-// ---- Hopper. Nothing can use a barrier that was not initialised, so that one check covers all their uses.
+// ---- Barriers. Turing's are made of atomics, and behave alike.
 
-DEVICE void barrier_init(u32 barrier, int arrivals) {
-  emulator::needs(emulator::HOPPER);
-  emulator::barrier_init(barrier, arrivals);
-}
-DEVICE void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, 0); }
-DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) { emulator::barrier_arrive(barrier, bytes); }
-using emulator::barrier_arrive_after_copies;
+using emulator::barrier_init;
 using emulator::barrier_wait;
+DEVICE void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, 0); }
+DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
+  emulator::needs(emulator::HOPPER);
+  emulator::barrier_arrive(barrier, bytes);
+}
+DEVICE void barrier_arrive_after_copies(u32 barrier) {
+  emulator::needs(emulator::AMPERE);
+  emulator::barrier_arrive_after_copies(barrier);
+}
+
+// ---- Hopper.
+
 DEVICE void fence_async_proxy() {
   emulator::needs(emulator::HOPPER);
   emulator::fence_async_proxy();
@@ -183,6 +189,7 @@ struct Corner {
 };
 DEVICE void tensor_prefetch_map(const TensorMap&) { emulator::needs(emulator::HOPPER); }
 DEVICE void tensor_load(u32 to, const TensorMap& map, Corner c, u32 barrier) {
+  emulator::needs(emulator::HOPPER);
   emulator::tensor_load(to, &map, c.at, barrier);
 }
 DEVICE void tensor_store(const TensorMap& map, Corner c, u32 from) {

@@ -5,13 +5,20 @@ from types import ModuleType
 from typing import Any
 
 from haloconv._backends import Program
-from haloconv._backends.cuda import compiler, fma, geometry, halo, plain
+from haloconv._backends.cuda import compiler, direct, fma, geometry, halo, plain, warp
 from haloconv._backends.cuda.choice import CudaChoice
 from haloconv._backends.cuda.target import Target
 from haloconv._errors import BackendError
 from haloconv._problem import Problem
 
-_FAMILIES: dict[str, ModuleType] = {"wgmma": halo, "fma": fma, "plain": plain}
+_FAMILIES: dict[str, ModuleType] = {
+    "wgmma": halo,
+    "mma": halo,
+    "warp": warp,
+    "direct": direct,
+    "fma": fma,
+    "plain": plain,
+}
 KERNELS = tuple(_FAMILIES)
 
 

@@ -53,7 +53,9 @@ def target(ordinal: int) -> Target:
     device = checked(cu.cuDeviceGet(ordinal))
 
     def attribute(name: str) -> int:
-        return int(checked(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)))
+        return int(
+            checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        )
 
     card = Target(
         name=checked(cu.cuDeviceGetName(128, device)).partition(b"\0")[0].decode(),

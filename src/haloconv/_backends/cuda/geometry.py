@@ -104,6 +104,18 @@ def widest_run(operand: Operand, axis: int, most: int = 8, length: int | None = 
     return bits & -bits
 
 
+def skewed_run(problem: Problem, most: int) -> int:
+    """The run of pixels for a pointwise filter on NCHW, where a plane may start anywhere within a run.
+
+    Channels that are `run` apart start alike, so each one's skew is known when the kernel is compiled.
+    """
+    input = problem.input
+    if not is_pointwise(problem) or input.strides[1:] not in ((input.shape[-1], 1), (input.shape[-1], 0, 1)):
+        return 1
+    bits = most | input.alignment // input.item_bytes | input.strides[0] | problem.in_channels
+    return bits & -bits
+
+
 def _as_one_axis(operand: Operand, order: list[int]) -> Operand | None:
     """The operand with the axes in `order`, from the outermost, joined into a last one, if memory allows."""
     size, step = 1, 0

@@ -31,7 +31,7 @@ def _function(name: str, stub: str, ordinal: int) -> Any:
 def _encode(view: TensorMap, address: int) -> bytes:
     encoded = checked(
         cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[view.dtype]}"],
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[view.dtype]}"),
             len(view.sizes),
             address,
             [cu.cuuint64_t(size) for size in view.sizes],
@@ -39,7 +39,7 @@ def _encode(view: TensorMap, address: int) -> bytes:
             [cu.cuuint32_t(size) for size in view.box],
             [cu.cuuint32_t(step) for step in view.steps],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[view.swizzle_bytes]}"],
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[view.swizzle_bytes]}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -5,19 +5,13 @@ from dataclasses import dataclass
 
 from haloconv._backends.cuda import geometry, params
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, reach
+from haloconv._backends.cuda.operands import operand_type
 from haloconv._backends.cuda.pack import Packing
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Operand, Problem
 
 LOADERS = ("copy engine", "async copies", "registers")
 _ENGINE_BOX = 256  # the longest side of what one tensor copy moves
-
-
-def operand_type(problem: Problem) -> tuple[str, int]:
-    """What the tensor cores multiply, and in how many planes."""
-    if problem.input.dtype != "float32" or problem.precision == "half":
-        return problem.weight.dtype, 1
-    return "tf32", 1 if problem.precision == "tf32" else 2
 
 
 def _engine_reaches(operand: Operand, inner: int, channels: int) -> bool:

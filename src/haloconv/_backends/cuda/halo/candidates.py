@@ -10,6 +10,7 @@ from haloconv._backends.cuda.halo.access import Access
 from haloconv._backends.cuda.halo.choice import HaloChoice
 from haloconv._backends.cuda.halo.config import BARRIER_BYTES, HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling, reach
+from haloconv._backends.cuda.operands import why_no_tensor_cores
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Problem, ceil_div
 
@@ -18,7 +19,6 @@ _MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
 _MOST_STAGES = 8
 _MOST_WORKSPACE = 32 * 2**20
 _FILTER_STAGE_BYTES = 24 * 1024  # larger stages leave too few of them
-_LEAST_SPLIT_TERMS = 64  # in shorter sums the split's own rounding would stand out beside float32's
 
 
 def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
@@ -28,13 +28,22 @@ def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
                 yield Shape(rows, pixels, pieces, channel_teams, team_channels, pixels)
 
 
+def _mma_shapes(access: Access, rows: int) -> Iterator[Shape]:
+    for channel_teams, team_channels in (2, 64), (4, 32), (2, 32), (4, 16), (1, 32), (2, 16), (1, 16):
+        for team_pixels in 128, 64, 32:
+            for teams in 8, 4:
+                pixels = teams // channel_teams * team_pixels
+                if 64 <= pixels <= 256 and team_channels * team_pixels * access.planes <= 64 * 64:
+                    yield Shape(rows, pixels, 1, channel_teams, team_channels, team_pixels)
+
+
 def _shapes(access: Access) -> Iterator[Shape]:
     problem = access.problem
     y, _ = problem.axes
     can_be_flat = all(axis.mode == "zeros" for axis in problem.axes) and problem.batch * y.out_size > 1
     for rows in [8] * (y.out_size > 1 or reach(y) > 0) + [1] * (reach(y) == 0) + [FLAT] * can_be_flat:
         if not (rows == 8 and access.pixel_major):
-            yield from _wgmma_shapes(access, rows)
+            yield from (_wgmma_shapes if access.kernel == "wgmma" else _mma_shapes)(access, rows)
 
 
 def _staging(access: Access, shape: Shape, budget: int) -> tuple[int, int] | None:
@@ -150,9 +159,9 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
         return f"wgmma needs a Hopper card, not {target.arch}"
     if len(problem.axes) > 2:
         return "it has at most two spatial axes"
+    if reason := why_no_tensor_cores(problem, target):
+        return reason
     access = Access(kernel, geometry.as_2d(problem), target)
-    if access.planes == 2 and problem.terms < _LEAST_SPLIT_TERMS:
-        return f"float32 accuracy on tensor cores needs sums of at least {_LEAST_SPLIT_TERMS} terms"
     return None if _all_layouts(access) else "the filter's halo does not fit shared memory"
 
 

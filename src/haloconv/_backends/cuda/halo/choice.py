@@ -122,7 +122,6 @@ class HaloChoice(CudaChoice[HaloConfig]):
         return {
             "Operand": access.operand,
             "PLANES": access.planes,
-            "ARCH": self.target.capability,
             "WGMMA": self.kernel == "wgmma",
             "THREADS": layout.threads,
             "RESIDENT_BLOCKS": config.resident,
@@ -184,6 +183,7 @@ class HaloChoice(CudaChoice[HaloConfig]):
         ):
             values += params.divisor(value, large)
         values += (tiling.tiles, layout.shared_tiles, _READY_TOKEN, *self._filter_strides)
-        macros = wgmma_macros(self.config.shape.team_pixels) if self.kernel == "wgmma" else ""
+        macros = f"#define ARCH {self.target.capability}\n"
+        macros += wgmma_macros(self.config.shape.team_pixels) if self.kernel == "wgmma" else ""
         text = stub(f"{self.kernel}.cu", params.problem_settings(problem, large) | self._settings(), macros)
         return Launch("haloconv_halo", text, layout.blocks, layout.threads, layout.shared_bytes, values, self._maps())

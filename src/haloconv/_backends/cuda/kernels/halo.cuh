@@ -36,6 +36,34 @@ DEVICE void produce_halos(const Params& params, HaloRing ring, int thread) {
   }
 }
 
+// Whether a step is still reading its stages when it returns. It has finished when the next one returns.
+constexpr bool STEPS_OVERLAP = MainLoop::ASYNCHRONOUS && PLANES == 1;
+
+// The products of one filter stage.
+DEVICE void step(Sums& sums, const Tiling& tiling, u32 filter, u32 halo, int tap, bool is_first) {
+  MainLoop::begin();
+  if constexpr (PLANES == 1) {
+    MainLoop::multiply(sums, tiling, filter, halo, tap, !is_first);
+    MainLoop::commit();
+    MainLoop::wait<1>(sums);
+  } else {
+    // Tensor cores truncate their sums. So they make only short ones, which the FMA units add up with rounding.
+    Sums part;
+    MainLoop::multiply(part, tiling, filter + FILTER_BYTES / 2, halo, tap, false);
+    MainLoop::multiply(part, tiling, filter, halo + HALO_BYTES / 2, tap, true);
+    MainLoop::commit();
+    MainLoop::wait<0>(part);
+#pragma unroll
+    for (int i = 0; i < SUMS; i++) add_correction(sum_at(sums, i), sum_at(part, i));
+    MainLoop::begin();
+    MainLoop::multiply(part, tiling, filter, halo, tap, false);
+    MainLoop::commit();
+    MainLoop::wait<0>(part);
+#pragma unroll
+    for (int i = 0; i < SUMS; i++) sum_at(sums, i) += sum_at(part, i);
+  }
+}
+
 DEVICE void multiply(const Params& params, const Team& team, const Segment& segment, HaloRing& halos,
                      FilterRing& filters, Sums& sums) {
   const u32 my_filter = team.channel() * ROW_BYTES;
@@ -48,23 +76,24 @@ DEVICE void multiply(const Params& params, const Team& team, const Segment& segm
     if (team.thread % 32 == 0 && used_halo) barrier_arrive(used_halo);
     used_halo = 0;
   };
-  MainLoop::start(sums);
+#pragma unroll
+  for (int i = 0; !STEPS_OVERLAP && i < SUMS; i++) sum_at(sums, i) = 0;
 #pragma unroll 1
   for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++, halos.advance()) {
     halos.wait_until_full();
     if constexpr (WGMMA && LOADER == ASYNC_COPIES) fence_async_proxy();
 #pragma unroll 1
     for (int tap = 0; tap < ALL_TAPS; tap += STAGE_TAPS, filters.advance()) {
+      const bool is_first = STEPS_OVERLAP && chunk == segment.first_chunk && tap == 0;
       filters.wait_until_full();
-      MainLoop::step(sums, params.tiling, filters.stage() + my_filter, halos.stage() + my_halo, tap,
-                     chunk == segment.first_chunk && tap == 0);
-      if constexpr (MainLoop::ASYNCHRONOUS) release();
+      step(sums, params.tiling, filters.stage() + my_filter, halos.stage() + my_halo, tap, is_first);
+      if constexpr (STEPS_OVERLAP) release();
       used_filter = filters.empty();
       if (tap + STAGE_TAPS == ALL_TAPS) used_halo = halos.empty();
-      if constexpr (!MainLoop::ASYNCHRONOUS) release();
+      if constexpr (!STEPS_OVERLAP) release();
     }
   }
-  if constexpr (MainLoop::ASYNCHRONOUS) MainLoop::finish(sums), release();
+  if constexpr (STEPS_OVERLAP) MainLoop::wait<0>(sums), release();
 }
 
 DEVICE void consume(const Params& params, const Team& team, HaloRing halos, FilterRing filters) {

@@ -2,6 +2,11 @@
 // Shared memory is addressed by 32-bit offsets. "Collective" functions need the whole warp, or warpgroup for wgmma.
 #include "types.cuh"
 
+// The card that the kernel was planned for. A newer one can run it, with the older card's instructions.
+#ifndef ARCH
+#define ARCH (__CUDA_ARCH__ / 10)
+#endif
+
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads, resident_blocks) extern "C" __global__ void __launch_bounds__(threads, resident_blocks)
 #define GRID_CONSTANT __grid_constant__
@@ -53,7 +58,7 @@ DEVICE float half_to_float(u16 bits) {
 template <class T>
 DEVICE u32 round_pair(float low, float high) {
   u32 pair;
-#if __CUDA_ARCH__ >= 800
+#if ARCH >= 80
   if constexpr (SAME<T, Half>)
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   else
@@ -210,7 +215,7 @@ DEVICE void store_matrices(u32 row, Bits<16> v) {
 // d[0..3] += a * b: m16n8k16 for Half and BFloat, m16n8k8 for TF32. Turing has Half alone, in two halves.
 template <class T>
 DEVICE void mma(float* d, Bits<16> a, u32 b0, u32 b1) {
-#if __CUDA_ARCH__ >= 800
+#if ARCH >= 80
 #define MMA(shape, type)                                                              \
   asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -233,14 +238,41 @@ DEVICE void mma(float* d, Bits<16> a, u32 b0, u32 b1) {
 #endif
 }
 
-// ---- Hopper: barriers in shared memory (8 bytes each), the copy engine, and warpgroup products.
+// ---- Barriers in shared memory, of 8 bytes. `barrier_wait` waits for the end of the phase with the given parity; on a
+// new barrier, parity 1 passes at once.
 
+#if ARCH >= 80
 DEVICE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+#define WAIT(how)                                                                           \
+  asm volatile("{ .reg .pred p; AGAIN: mbarrier." how                                       \
+               "_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(barrier), \
+               "r"(parity)                                                                  \
+               : "memory")
+  if constexpr (ARCH >= 90)
+    WAIT("try");
+  else
+    WAIT("test");
+#undef WAIT
+}
+#else
+// Turing has none. There a barrier is a count of arrivals, which wraps after two phases, and the arrivals of one phase.
+DEVICE void barrier_init(u32 barrier, int arrivals) { store_shared<8>(barrier, {0, u32(arrivals)}); }
+DEVICE void barrier_arrive(u32 barrier) {
+  const u32 last = 2 * load_shared<4>(barrier + 4).word[0] - 1;
+  asm volatile("red.release.cta.shared.inc.u32 [%0], %1;" ::"r"(barrier), "r"(last) : "memory");
+}
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  const u32 arrivals = load_shared<4>(barrier + 4).word[0];
+  for (u32 count = parity * arrivals; (count >= arrivals) == parity;)
+    asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(count) : "r"(barrier) : "memory");
+}
+#endif
 // Arrives, and keeps the phase open until the copy engine has delivered `bytes`.
 DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -249,13 +281,9 @@ DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
 DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
-// Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
-DEVICE void barrier_wait(u32 barrier, u32 parity) {
-  asm volatile(
-      "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
-}
+
+// ---- Hopper: the copy engine and warpgroup products.
+
 // Stands between ordinary accesses to shared memory and those of the copy engine or wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

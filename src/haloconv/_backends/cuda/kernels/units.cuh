@@ -8,31 +8,44 @@ struct Unit {
   Bits<16> plane[PLANES];
 };
 
-// A unit from loads of RUN elements of T, in either of two arrangements.
-template <class T, int RUN, bool ALONG_TERMS>
+// Units from loads of RUN elements of T. ALONG_TERMS, the loads make one row's unit. Otherwise each load has one term
+// of RUN rows, and they make RUN units. With a SKEW, term i starts i * SKEW elements into an aligned run, modulo RUN,
+// and so spills into the next: that is how NCHW planes of an odd size lie.
+template <class T, int RUN, bool ALONG_TERMS, int SKEW = 0>
 struct RawUnits {
   static constexpr int LOADS = ALONG_TERMS ? UNIT_TERMS / RUN : UNIT_TERMS;
-  static constexpr int ROWS = ALONG_TERMS ? 1 : RUN;  // if not ALONG_TERMS, each load has one term of RUN rows
   static constexpr int TERMS_PER_LOAD = UNIT_TERMS / LOADS, LOAD_BYTES = RUN * sizeof(T);
-  Bits<LOAD_BYTES> load[LOADS];
+  Bits<LOAD_BYTES> load[LOADS], spill[LOADS];
+
+  // The plane has `left` more elements at `from`. Reading no run that has none of them keeps within the array.
+  DEVICE void load_skewed(int term, const T* from, int left) {
+    const int skew = term * SKEW % RUN;
+    load[term] = load_global<LOAD_BYTES>(from - skew, left > -skew);
+    if (skew) spill[term] = load_global<LOAD_BYTES>(from - skew + RUN, left > RUN - skew);
+  }
 
   DEVICE Unit unit(int row = 0) const {
-    auto vector = [&](int term) -> const auto& { return load[term / TERMS_PER_LOAD]; };
-    auto within = [&](int term) { return ALONG_TERMS ? term % RUN : row; };
+    auto place = [&](int term) { return ALONG_TERMS ? term % RUN : row + term * SKEW % RUN; };
+    auto vector = [&](int term) {
+      return place(term) < RUN ? load[term / TERMS_PER_LOAD] : spill[term / TERMS_PER_LOAD];
+    };
     Unit result;
     if constexpr (SAME<T, Operand>) {  // 16-bit elements only change places
 #pragma unroll
       for (int term = 0; term < UNIT_TERMS; term += 2) {
-        const u32 low = vector(term).word[within(term) / 2], high = vector(term + 1).word[within(term + 1) / 2];
+        const int i = place(term) % RUN, j = place(term + 1) % RUN;
+        const u32 low = vector(term).word[i / 2], high = vector(term + 1).word[j / 2];
         const bool paired = ALONG_TERMS && RUN > 1;
-        result.plane[0].word[term / 2] = paired ? low : permute_bytes(low, high, within(term) % 2 ? 0x7632 : 0x5410);
+        result.plane[0].word[term / 2] =
+            paired ? low : permute_bytes(low, high, 0x5410 + i % 2 * 0x22 + j % 2 * 0x2200);
       }
     } else {
       float values[UNIT_TERMS];
 #pragma unroll
       for (int term = 0; term < UNIT_TERMS; term++) {
-        values[term] = widen<T>(vector(term), within(term));
-        if constexpr (PLANES == 2) split_float(values[term], result.plane[0].word[term], result.plane[1].word[term]);
+        values[term] = widen<T>(vector(term), place(term) % RUN);
+        if constexpr (PLANES == 2)
+          split_float(values[term], result.plane[0].word[term], result.plane[PLANES - 1].word[term]);
       }
       if constexpr (PLANES == 1) result.plane[0] = narrow<Operand>(values);
     }

@@ -28,14 +28,19 @@ DEVICE u64 descriptor(u32 address, u32 octet_bytes, u32 slab_bytes = 16) {
 
 struct MainLoop {
   static constexpr int FRAGMENTS = TEAM_CHANNELS / 64;
-  static constexpr bool ASYNCHRONOUS = PLANES == 1;  // whether a step may still be reading its stages when it returns
+  static constexpr bool ASYNCHRONOUS = true;  // `multiply` only starts the products
 
-  static DEVICE void start(Sums& sums) {
+  static DEVICE void begin() { wgmma_fence(); }
+  static DEVICE void commit() { wgmma_commit(); }
+  template <int PENDING_STEPS>
+  static DEVICE void wait(Sums& sums) {
+    wgmma_wait<PENDING_STEPS>();
 #pragma unroll
-    for (int i = 0; PLANES == 2 && i < FRAGMENTS * TEAM_PIXELS / 2; i++) sums[i % FRAGMENTS][i / FRAGMENTS] = 0;
+    for (int i = 0; PENDING_STEPS == 0 && i < FRAGMENTS * TEAM_PIXELS / 2; i++)
+      pin_register(sums[i % FRAGMENTS][i / FRAGMENTS]);
   }
 
-  static DEVICE void issue(Sums& sums, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool add) {
+  static DEVICE void multiply(Sums& sums, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool add) {
 #pragma unroll
     for (int tap = 0; tap < STAGE_TAPS; tap++) {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * ROW_BYTES;
@@ -50,38 +55,6 @@ struct MainLoop {
           wgmma<Operand, PIXEL_MAJOR>(sums[i], a, b, add || tap || depth);
         }
       }
-    }
-  }
-
-  static DEVICE void finish(Sums& sums) {
-    wgmma_wait<0>();
-#pragma unroll
-    for (int i = 0; i < FRAGMENTS * TEAM_PIXELS / 2; i++) pin_register(sums[i % FRAGMENTS][i / FRAGMENTS]);
-  }
-
-  // One filter stage. On return, the step before it has finished.
-  static DEVICE void step(Sums& sums, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool is_first) {
-    if constexpr (PLANES == 1) {
-      wgmma_fence();
-      issue(sums, tiling, filter, halo, first_tap, !is_first);
-      wgmma_commit();
-      wgmma_wait<1>();
-    } else {
-      // Tensor cores truncate their sums. So they make only short ones, which the FMA units add up with rounding.
-      Sums part;
-      wgmma_fence();
-      issue(part, tiling, filter + FILTER_BYTES / 2, halo, first_tap, false);
-      issue(part, tiling, filter, halo + HALO_BYTES / 2, first_tap, true);
-      wgmma_commit();
-      finish(part);
-#pragma unroll
-      for (int i = 0; i < TEAM_PIXELS / 2; i++) add_correction(sums[0][i], part[0][i]);
-      wgmma_fence();
-      issue(part, tiling, filter, halo, first_tap, false);
-      wgmma_commit();
-      finish(part);
-#pragma unroll
-      for (int i = 0; i < TEAM_PIXELS / 2; i++) sums[0][i] += part[0][i];
     }
   }
 };

@@ -1,0 +1,172 @@
+"""The family for depthwise layers and others with few channels in a group: a sliding window on the FMA units."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from haloconv._backends.cuda import geometry, params
+from haloconv._backends.cuda.choice import LAUNCH_SECONDS, CudaChoice, memory_seconds
+from haloconv._backends.cuda.launch import Launch
+from haloconv._backends.cuda.source import stub
+from haloconv._backends.cuda.target import Target
+from haloconv._problem import Problem, ceil_div
+
+_THREADS = 128
+_PIXEL_BLOCKS = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8), (4, 8))  # rows, columns
+_MOST_FILTER_BYTES = 48 * 1024
+_MOST_UNROLLED = 3200  # products in a thread's loop; more compile slowly and spill from the instruction cache
+_MOST_WINDOW = 16
+_MOST_REGISTERS = 168
+
+
+@dataclass(frozen=True)
+class DirectConfig:
+    channels: int  # of one thread, as are rows and columns
+    rows: int
+    columns: int
+    channel_threads: int
+
+
+def _is_depthwise(problem: Problem) -> bool:
+    return problem.in_channels == problem.out_channels == 1
+
+
+class DirectChoice(CudaChoice[DirectConfig]):
+    @property
+    def tile(self) -> tuple[int, int, int, int]:
+        config = self.config
+        return config.channels * config.channel_threads, config.rows, config.columns, self._filter_channels
+
+    @property
+    def _along_channels(self) -> bool:
+        return geometry.is_channels_last(self.problem.input)
+
+    @functools.cached_property
+    def _input_run(self) -> int:
+        problem, x = self.problem, self.problem.axes[1]
+        if self._along_channels and _is_depthwise(problem):
+            return self.config.channels
+        if self._along_channels:  # the run sets the order of the sum
+            return 1 if problem.batch_invariant else geometry.widest_run(problem.input, 1, 4, problem.in_channels)
+        return geometry.widest_run(problem.input, -1, self.config.columns * x.stride | 8) if x.mode == "zeros" else 1
+
+    @property
+    def _filter_channels(self) -> int:
+        return self._input_run if self._along_channels and not _is_depthwise(self.problem) else 1
+
+    @property
+    def _lead(self) -> int:
+        return 0 if self._along_channels else -self.problem.axes[1].pad_before % self._input_run
+
+    @functools.cached_property
+    def _window(self) -> tuple[int, int, int]:
+        """A thread's input: rows, columns, and the loads of one row."""
+        config, (y, x) = self.config, self.problem.axes
+        columns = (config.columns - 1) * x.stride + x.window
+        loads = columns if self._along_channels else ceil_div(self._lead + columns, self._input_run)
+        return (config.rows - 1) * y.stride + y.window, columns, loads
+
+    @property
+    def _sums(self) -> int:
+        return self.config.channels * self.config.rows * self.config.columns
+
+    @property
+    def _products(self) -> int:
+        return self._sums * self.problem.taps * self._filter_channels
+
+    @functools.cached_property
+    def _registers(self) -> int:
+        config, (y, x), (rows, columns, loads) = self.config, self.problem.axes, self._window
+        weights = min((config.rows - 1) * y.stride + 1, y.taps) * x.taps * config.channels * self._filter_channels
+        pixels = columns * (self._input_run if self._along_channels else 1)
+        return 24 + self._sums + (weights if config.rows > 1 else 8) + pixels + rows + loads
+
+    @property
+    def _filter_bytes(self) -> int:
+        return 4 * self.problem.terms * self.tile[0]
+
+    @property
+    def fits(self) -> bool:
+        small = self._products <= _MOST_UNROLLED and self._registers <= _MOST_REGISTERS
+        return small and self._filter_bytes <= _MOST_FILTER_BYTES
+
+    @functools.cached_property
+    def _grid(self) -> tuple[int, int, int, int]:
+        """Tiles of channels; threads across an image's columns and rows; and blocks."""
+        problem, config, (y, x) = self.problem, self.config, self.problem.axes
+        channel_tiles = ceil_div(problem.weight.shape[0], self.tile[0])
+        columns, rows = ceil_div(x.out_size, config.columns), ceil_div(y.out_size, config.rows)
+        pixel_tiles = ceil_div(problem.batch * rows * columns, _THREADS // config.channel_threads)
+        return channel_tiles, columns, rows, channel_tiles * pixel_tiles
+
+    def _estimate_seconds(self) -> float:
+        problem, target, (rows, columns, loads) = self.problem, self.target, self._window
+        steps = problem.in_channels // self._filter_channels
+        converted = rows * columns * (self._input_run if self._along_channels else 1) * (problem.input.item_bytes == 2)
+        step = self._products + converted + 6 * rows * loads + problem.taps * self._filter_channels
+        thread = steps * step + 4 * self._sums + 100 + 15 * self._filter_bytes / 4 / _THREADS
+        blocks = ceil_div(self._grid[3], target.multiprocessors)
+        latency = ceil_div(blocks, 512 // self._registers) * (900 + 500 * steps) + thread
+        cycles = blocks * _THREADS * thread / target.fma_per_cycle + latency
+        return LAUNCH_SECONDS + max(cycles / target.clock_hz, memory_seconds(problem, target))
+
+    def _describe_launch(self) -> Launch:
+        problem, config = self.problem, self.config
+        large, ungrouped = params.is_large(problem), replace(problem, groups=1)
+        channels_last = geometry.is_channels_last(problem.output)
+        settings = params.problem_settings(problem, large) | {
+            "THREADS": _THREADS,
+            "RESIDENT_BLOCKS": min(512 // (self._registers + 24), 8),
+            "CHANNEL_THREADS": config.channel_threads,
+            "CHANNELS": config.channels,
+            "ROWS": config.rows,
+            "COLUMNS": config.columns,
+            "DEPTHWISE": _is_depthwise(problem),
+            "INPUT_ALONG_CHANNELS": self._along_channels,
+            "INPUT_RUN": self._input_run,
+            "DENSE_ROWS": problem.input.strides[-1] == 1,
+            "LEAD": self._lead,
+            "CHANNELS_LAST_OUTPUT": channels_last,
+            "DENSE_PLANES": False,
+            "OUTPUT_RUN": params.output_run(ungrouped, config.channels if channels_last else config.columns),
+        }
+        *divisors, blocks = self._grid
+        values = params.problem_values(ungrouped, large)
+        for value in *divisors, problem.out_channels:
+            values += params.divisor(value, large)
+        return Launch("haloconv_direct", stub("direct.cu", settings), blocks, _THREADS, self._filter_bytes, values)
+
+
+def _thread_channels(problem: Problem) -> list[int]:
+    if _is_depthwise(problem):
+        widest = geometry.widest_run(problem.input, 1)
+        return [count for count in (2, 4, 8) if count <= widest] or [1]
+    filters = problem.out_channels
+    counts = [count for count in (1, 2, 3, 4, 8) if filters % count == 0 or (problem.groups == 1 and count in (4, 8))]
+    return [count for count in counts if count < 2 * filters][-2:]
+
+
+def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[DirectChoice]:
+    problem = geometry.as_2d(problem)
+    y, x = problem.axes
+    for channels in _thread_channels(problem):
+        needed = ceil_div(problem.weight.shape[0], channels)
+        for rows, columns in _PIXEL_BLOCKS:
+            if rows >= 2 * y.out_size or columns >= 2 * x.out_size:
+                continue
+            # Across channels, a warp's accesses should be whole sectors; in NCHW, threads of a block share their input.
+            across = (1, 2, 4, 8, 16, 32) if geometry.is_channels_last(problem.output) else (1, 4)
+            for threads in [count for count in across if count < 2 * needed][-3:]:
+                choice = DirectChoice(kernel, problem, target, DirectConfig(channels, rows, columns, threads))
+                if choice.fits:
+                    yield choice
+
+
+def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
+    if len(problem.axes) > 2:
+        return "it has at most two spatial axes"
+    if max(max(axis.window, axis.stride) for axis in problem.axes) > _MOST_WINDOW:
+        return f"its windows and strides are at most {_MOST_WINDOW} pixels"
+    if min(problem.in_channels, problem.out_channels) > 16:
+        return "it is for groups with at most 16 input or output channels"
+    return None if any(candidates(kernel, problem, target)) else "a block's filters do not fit shared memory"

@@ -1,0 +1,153 @@
+// For small problems, where latency is all: each warp loads its fragments straight from global memory, with the filter
+// read in place, and multiplies them with mma.sync. SPLIT warps share a tile's terms and add up in shared memory.
+//
+// A sum does not mind the order of its terms, nor a tile that of its rows and columns. So lane 4 g + t takes 16
+// adjacent bytes of terms, adjacent channels for its rows, and PIXEL_GROUP adjacent pixels for its column g of as many
+// fragments.
+#include "matrices.cuh"
+#include "register_epilogue.cuh"
+#include "units.cuh"
+
+struct alignas(64) Params {
+  Problem problem;
+  Divisor channel_tiles, pixel_tiles;
+};
+
+constexpr int STEP_TERMS = 4 * UNIT_TERMS, PIXEL_LOAD = INPUT_ALONG_TERMS ? 1 : INPUT_RUN;
+using RawFilter = RawUnits<Weight, FILTER_RUN, true>;
+using RawPatch = RawUnits<Input, INPUT_RUN, INPUT_ALONG_TERMS, PLANE_SKEW>;
+using Sums = float[OCTETS][FRAGMENTS][4];
+
+// What a lane loads for STEP_TERMS terms.
+struct Step {
+  RawFilter filters[2 * FRAGMENTS];
+  RawPatch patches[OCTETS / PIXEL_LOAD];
+
+  DEVICE void fetch(const Problem& p, const FilterRow* filter_rows, const PatchRow* patch_rows, Index first_term) {
+#pragma unroll
+    for (int l = 0; l < RawFilter::LOADS; l++) {
+      const Term term = term_at(p, first_term + l * RawFilter::TERMS_PER_LOAD);
+#pragma unroll
+      for (int i = 0; i < 2 * FRAGMENTS; i++) filters[i].load[l] = filter_rows[i].load<FILTER_RUN>(p, term);
+    }
+#pragma unroll
+    for (int l = 0; l < RawPatch::LOADS; l++) {
+      const Term term = term_at(p, first_term + l * RawPatch::TERMS_PER_LOAD);
+#pragma unroll
+      for (int j = 0; j < OCTETS / PIXEL_LOAD; j++) {
+        const PatchRow& row = patch_rows[j];
+        if constexpr (PLANE_SKEW == 0) {
+          patches[j].load[l] = row.load<INPUT_RUN>(p, term);
+        } else {
+          const Input* from = p.input + (row.offset + term.channel * Index(p.input_strides.channel));
+          patches[j].load_skewed(l, from, term.exists ? int(p.in_size[0]) - row.corner[0] : -INPUT_RUN);
+        }
+      }
+    }
+  }
+
+  static DEVICE void product(float* sum, const Bits<16>& top, const Bits<16>& bottom, const Bits<16>& column) {
+#pragma unroll
+    for (int w = 0; w < 4; w += 2)
+      mma<Operand>(sum, {top.word[w], bottom.word[w], top.word[w + 1], bottom.word[w + 1]}, column.word[w],
+                   column.word[w + 1]);
+  }
+
+  DEVICE void multiply(Sums& sums, Sums& corrections) const {
+    Unit rows[2 * FRAGMENTS];
+#pragma unroll
+    for (int i = 0; i < 2 * FRAGMENTS; i++) rows[i] = filters[i].unit();
+#pragma unroll
+    for (int j = 0; j < OCTETS; j++) {
+      const Unit column = patches[j / PIXEL_LOAD].unit(j % PIXEL_LOAD);
+#pragma unroll
+      for (int i = 0; i < FRAGMENTS; i++) {
+        const Unit &top = rows[2 * i], &bottom = rows[2 * i + 1];
+        if constexpr (PLANES == 1) {
+          product(sums[j][i], top.plane[0], bottom.plane[0], column.plane[0]);
+        } else {  // tensor cores truncate, so their main sums stay short
+          float part[4] = {};
+          product(part, top.plane[0], bottom.plane[0], column.plane[0]);
+          product(corrections[j][i], top.plane[PLANES - 1], bottom.plane[PLANES - 1], column.plane[0]);
+          product(corrections[j][i], top.plane[0], bottom.plane[0], column.plane[PLANES - 1]);
+#pragma unroll
+          for (int e = 0; e < 4; e++) sums[j][i][e] += part[e];
+        }
+      }
+    }
+  }
+};
+
+// Shared memory is [warp][octet][fragment][lane] of four floats.
+DEVICE u32 partial_at(int warp, int octet, int fragment) {
+  return shared_base() + (((warp * OCTETS + octet) * FRAGMENTS + fragment) * 32 + thread_index() % 32) * 16;
+}
+
+DEVICE void store_tile(const Problem& p, const Sums& sums, int warp, Index group, Index channel, Index tile_pixel) {
+#pragma unroll
+  for (int first = 0; first < OCTETS; first += PIXEL_GROUP) {
+    if (first / PIXEL_GROUP % SPLIT != warp % SPLIT) continue;
+    float block[2 * FRAGMENTS][2 * PIXEL_GROUP];
+#pragma unroll
+    for (int n = 0; n < PIXEL_GROUP * FRAGMENTS * SPLIT; n++) {
+      const int part = n % SPLIT, i = n / SPLIT % FRAGMENTS, j = n / SPLIT / FRAGMENTS;
+      const Bits<16> four = SPLIT > 1 ? load_shared<16>(partial_at(warp / SPLIT * SPLIT + part, first + j, i))
+                                      : narrow<float>(sums[first + j][i]);
+#pragma unroll
+      for (int e = 0; e < 4; e++) {
+        float& sum = block[2 * i + e / 2][e % 2 * PIXEL_GROUP + j];
+        sum = part ? sum + widen<float>(four, e) : widen<float>(four, e);
+      }
+    }
+    const Index pixel = tile_pixel + first * 8 + thread_index() % 4 * 2 * PIXEL_GROUP;
+    if constexpr (PLANE_SKEW == 0) {
+      store_block(p, block, group, channel, pixel);
+    } else {  // planes are numbered as if padded to whole blocks
+      const Pixel start = output_pixel(p, pixel);
+      const Index pixels = pixel < Index(p.pixels) ? Index(p.in_size[0]) - start.at[0] : 0;
+      store_block(p, block, group, channel, pixels, [&](int j) { return Pixel{start.sample, {start.at[0] + j}}; });
+    }
+  }
+}
+
+KERNEL(32 * WARPS, 1) haloconv_warp(const GRID_CONSTANT Params params) {
+  const Problem& p = params.problem;
+  const int warp = warp_uniform(thread_index() / 32), g = thread_index() % 32 / 4;
+  Index group = Index(block_index()) * (WARPS / SPLIT) + warp / SPLIT;
+  const Index channel = params.channel_tiles.peel(group) * 16 * FRAGMENTS + g * 2 * FRAGMENTS;
+  const Index tile_pixel = params.pixel_tiles.peel(group) * 8 * OCTETS;
+  const bool has_tile = group < Index(p.groups);
+
+  FilterRow filter_rows[2 * FRAGMENTS];
+  PatchRow patch_rows[OCTETS / PIXEL_LOAD];
+#pragma unroll
+  for (int i = 0; i < 2 * FRAGMENTS; i++) filter_rows[i] = FilterRow::at(p, group, channel + i);
+#pragma unroll
+  for (int j = 0; j < OCTETS; j += PIXEL_LOAD) {
+    const Index pixel = tile_pixel + (j / PIXEL_GROUP * 8 + g) * PIXEL_GROUP + j % PIXEL_GROUP;
+    patch_rows[j / PIXEL_LOAD] = PatchRow::at(p, group, pixel, PIXEL_LOAD);
+  }
+
+  Sums sums = {}, corrections = {};
+  const Index terms = has_tile ? Index(p.terms) : 0;
+  wait_for_predecessor();
+#pragma unroll 1
+  for (Index first = warp % SPLIT * STEP_TERMS; first < terms; first += BATCH_STEPS * SPLIT * STEP_TERMS) {
+    Step steps[BATCH_STEPS];
+#pragma unroll
+    for (int s = 0; s < BATCH_STEPS; s++)
+      steps[s].fetch(p, filter_rows, patch_rows, first + s * SPLIT * STEP_TERMS + thread_index() % 4 * UNIT_TERMS);
+#pragma unroll
+    for (int s = 0; s < BATCH_STEPS; s++) steps[s].multiply(sums, corrections);
+  }
+
+#pragma unroll
+  for (int n = 0; n < OCTETS * FRAGMENTS; n++) {
+    const int j = n / FRAGMENTS, i = n % FRAGMENTS;
+#pragma unroll
+    for (int e = 0; PLANES == 2 && e < 4; e++) add_correction(sums[j][i][e], corrections[j][i][e]);
+    if constexpr (SPLIT > 1) store_shared<16>(partial_at(warp, j, i), narrow<float>(sums[j][i]));
+  }
+  if constexpr (SPLIT > 1) sync_block();
+  if (has_tile) store_tile(p, sums, warp, group, channel, tile_pixel);
+}
