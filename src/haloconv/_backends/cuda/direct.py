@@ -1,6 +1,7 @@
 """The family for depthwise layers and others with few channels in a group: a sliding window on the FMA units."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from haloconv._problem import Problem, ceil_div
 _THREADS = 128
 _PIXEL_BLOCKS = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8), (4, 8))  # rows, columns
 _MOST_FILTER_BYTES = 48 * 1024
-_MOST_UNROLLED = 3200  # products in a thread's loop; more compile slowly and spill from the instruction cache
+_MOST_UNROLLED = 1600  # products in a thread's loop; more compile slowly and spill from the instruction cache
 _MOST_WINDOW = 16
 _MOST_REGISTERS = 168
 
@@ -82,8 +83,13 @@ class DirectChoice(CudaChoice[DirectConfig]):
         return 24 + self._sums + (weights if config.rows > 1 else 8) + pixels + rows + loads
 
     @property
+    def _filter_pitch(self) -> int:
+        channels = self.tile[0]
+        return channels + (math.gcd(self.config.channels, 4) if channels % 16 == 0 else 0)
+
+    @property
     def _filter_bytes(self) -> int:
-        return 4 * self.problem.terms * self.tile[0]
+        return 4 * self.problem.terms * self._filter_pitch
 
     @property
     def fits(self) -> bool:
@@ -121,6 +127,7 @@ class DirectChoice(CudaChoice[DirectConfig]):
             "CHANNELS": config.channels,
             "ROWS": config.rows,
             "COLUMNS": config.columns,
+            "FILTER_PITCH": self._filter_pitch,
             "DEPTHWISE": _is_depthwise(problem),
             "INPUT_ALONG_CHANNELS": self._along_channels,
             "INPUT_RUN": self._input_run,

@@ -4,13 +4,18 @@ import functools
 from dataclasses import dataclass
 
 from haloconv._backends.cuda import geometry, params
-from haloconv._backends.cuda.halo.tiling import FLAT, Shape, reach
+from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling
 from haloconv._backends.cuda.operands import operand_type
 from haloconv._backends.cuda.pack import Packing
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Operand, Problem
 
-LOADERS = ("copy engine", "async copies", "registers")
+ENGINE, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
+    "copy engine",
+    "copy engine and threads",
+    "async copies",
+    "registers",
+)
 _ENGINE_BOX = 256  # the longest side of what one tensor copy moves
 
 
@@ -46,6 +51,10 @@ class Access:
     @property
     def operand_bytes(self) -> int:
         return 4 if self.operand == "tf32" else 2
+
+    @property
+    def unit_channels(self) -> int:
+        return 16 // self.operand_bytes
 
     @property
     def has_engine(self) -> bool:
@@ -96,19 +105,24 @@ class Access:
         problem = self.problem
         return (
             self.has_engine
-            and (self.along_channels or self.pixel_major)
-            and self._is_ready(problem.input, by_engine=True)
             and _engine_reaches(problem.input, 1 if self.along_channels else -1, problem.in_channels)
             and all(axis.mode == "zeros" and axis.stride <= 8 for axis in problem.axes)
         )
 
-    def loader(self, shape: Shape) -> str:
-        y, x = self.problem.axes
-        box = max((shape.rows + reach(y)) * y.stride, (shape.columns + reach(x)) * x.stride)
-        if self._engine_loads and shape.piece_rows != FLAT and box <= _ENGINE_BOX:
-            return "copy engine"
-        whole_units = self.along_channels and self.input_run == 8 and self.problem.input.dtype == self.operand
-        return "async copies" if self.target.capability >= 80 and (whole_units or self.pixel_major) else "registers"
+    def loaders(self, tiling: Tiling) -> list[str]:
+        """Those worth trying, the best first."""
+        problem, (y, x), (rows, columns) = self.problem, self.problem.axes, tiling.halo
+        by_engine = self._engine_loads and tiling.shape.piece_rows != FLAT
+        if self.along_channels or self.pixel_major:
+            if (
+                by_engine
+                and self._is_ready(problem.input, True)
+                and max(rows * y.stride, columns * x.stride) <= _ENGINE_BOX
+            ):
+                return [ENGINE]
+            whole_units = self.input_run == 8 and problem.input.dtype == self.operand
+            return [ASYNC if self.target.capability >= 80 and (whole_units or self.pixel_major) else REGISTERS]
+        return [TRANSPOSING] * (by_engine and max(tiling.raw_box) <= _ENGINE_BOX) + [REGISTERS]
 
     @functools.cached_property
     def _engine_stores(self) -> bool:

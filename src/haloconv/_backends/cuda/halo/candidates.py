@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from haloconv._backends.cuda import geometry
 from haloconv._backends.cuda.halo import cost
-from haloconv._backends.cuda.halo.access import Access
+from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.choice import HaloChoice
 from haloconv._backends.cuda.halo.config import BARRIER_BYTES, HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling, reach
@@ -61,28 +61,38 @@ def _staging(access: Access, shape: Shape, budget: int) -> tuple[int, int] | Non
 
 
 def _with_stages(layout: Layout) -> Layout | None:
-    """Deepens whichever ring looks less far ahead, while shared memory and the block's work last."""
-    config, problem = layout.config, layout.access.problem
-    steps = problem.taps // config.stage_taps
+    """Deepens whichever ring looks least far ahead, while shared memory and the block's work last."""
+    config, access = layout.config, layout.access
+    steps = access.problem.taps // config.stage_taps
     chunks = ceil_div(layout.tiling.tiles, layout.slots) * layout.chunks
     # Each block also takes 1 KiB for the system, which the limit for one block leaves out.
-    room = (layout.access.target.shared_bytes + 1024) // config.resident - 1024 - layout.shared_bytes
+    limit = access.target.shared_bytes + 1024
+    room = limit // config.resident - 1024 - layout.shared_bytes
     if room < 0:
         return None
-    stages = [config.halo_stages, config.filter_stages]
-    sizes = [layout.halo_bytes + BARRIER_BYTES, layout.filter_bytes + BARRIER_BYTES]
-    most = [min(chunks, _MOST_STAGES if steps == 1 else 4), min(chunks * steps, _MOST_STAGES)]
-    while open_rings := [i for i in (0, 1) if stages[i] < most[i] and sizes[i] <= room]:
-        i = min(open_rings, key=lambda i: (stages[i] - 1) / (steps if i else 1))
+    if config.loader == REGISTERS and access.target.capability >= 90:
+        # Loads in flight need room in the L1 cache, which gets what shared memory leaves, in steps of 32 KiB.
+        spare = [given // config.resident for given in (64 * 1024, 32 * 1024, 0)]
+        room -= next((nbytes for nbytes in spare if room - nbytes >= layout.filter_bytes), 0)
+    per_chunk = [1, steps, config.shape.pieces * config.row_bytes // 16 // layout.raw_units]
+    stages = [config.halo_stages, config.filter_stages, config.raw_stages]
+    sizes = [nbytes + BARRIER_BYTES for nbytes in (layout.halo_bytes, layout.filter_bytes, layout.raw_bytes)]
+    most = [min(chunks * count, _MOST_STAGES) for count in per_chunk]
+    most[2] *= config.loader == TRANSPOSING
+    if steps > 1 or config.loader in (REGISTERS, TRANSPOSING):  # a chunk lasts long, or its latency is spent elsewhere
+        most[0] = min(most[0], 3)
+    while open_rings := [i for i in range(3) if stages[i] < most[i] and sizes[i] <= room]:
+        i = min(open_rings, key=lambda i: (stages[i] - 1) / per_chunk[i])
         stages[i], room = stages[i] + 1, room - sizes[i]
-    return Layout(layout.access, replace(config, halo_stages=stages[0], filter_stages=stages[1]))
+    return Layout(access, replace(config, halo_stages=stages[0], filter_stages=stages[1], raw_stages=stages[2]))
 
 
 def _fits_registers(layout: Layout) -> bool:
     consumer, producer = layout.registers
     if layout.consumer_need > consumer or layout.tasks > min(_MOST_TASKS, producer - 32):
         return False
-    return layout.loader != "registers" or layout.batch_tasks > 0
+    least = {REGISTERS: 1, TRANSPOSING: layout.tasks}.get(layout.config.loader, 0)
+    return layout.batch_tasks >= least
 
 
 def _row_sizes(access: Access) -> list[int]:
@@ -101,30 +111,35 @@ def _stage_taps(access: Access, shape: Shape, row_bytes: int, resident: int) -> 
     return max(count for count in range(1, most + 1) if taps % count == 0)
 
 
-def _layouts(access: Access, shape: Shape) -> Iterator[Layout]:
-    loader, x = access.loader(shape), access.problem.axes[1]
-    run = 1 if access.along_channels else access.input_run
-    if loader == "registers":
-        run = min(run, 8 if access.operand_bytes == 2 else 4)
-        if shape.piece_rows == FLAT and reach(x):
-            run = min(run, 2)  # rows are padded to whole runs, and the padding is multiplied too
-    lane_runs = 1 if access.along_channels else 32 if run <= 2 else 8 if access.pixel_major else 2
-    team_budget = access.target.shared_bytes * 3 // 10 // shape.teams
-    for row_bytes in _row_sizes(access):
-        for resident in 1, 2:
-            for producer_warps in (2,) if loader == "copy engine" else (4, 8) if loader == "async copies" else (8, 4):
-                layout = None
-                for budget in team_budget // resident, team_budget // resident // 2:
-                    if layout is None and (staging := _staging(access, shape, budget)):
-                        taps = _stage_taps(access, shape, row_bytes, resident)
-                        config = HaloConfig(
-                            shape, row_bytes, taps, 2, 2, *staging, producer_warps, run, lane_runs, resident
-                        )
-                        least = Layout(access, config)
-                        layout = _with_stages(least) if _fits_registers(least) else None
-                if layout:
-                    yield layout
-                    break
+def _pixel_run(access: Access, shape: Shape, loader: str) -> int:
+    if access.along_channels:
+        return 1
+    if loader == TRANSPOSING:  # along a row, wide runs would send their lanes' stores to the same banks
+        return (16 if shape.piece_rows == 8 else 4) // access.problem.input.item_bytes
+    if loader == REGISTERS and shape.piece_rows == FLAT and reach(access.problem.axes[1]):
+        return min(access.input_run, 2)  # rows are padded to whole runs, and the padding is multiplied too
+    return access.input_run
+
+
+def _layout(access: Access, shape: Shape, loader: str, row_bytes: int, resident: int) -> Layout | None:
+    """The first that fits, from the most generous."""
+    run, taps = _pixel_run(access, shape, loader), _stage_taps(access, shape, row_bytes, resident)
+    team_bytes = access.target.shared_bytes * 3 // 10 // shape.teams // resident
+    for warps in {ENGINE: (2,), ASYNC: (4, 8)}.get(loader, (8, 4)):
+        for staging in filter(None, (_staging(access, shape, budget) for budget in (team_bytes, team_bytes // 2))):
+            config = HaloConfig(shape, loader, warps, run, row_bytes, taps, *staging)
+            least = Layout(access, replace(config, raw_stages=2 * (loader == TRANSPOSING), resident=resident))
+            if _fits_registers(least) and (layout := _with_stages(least)):
+                return layout
+    return None
+
+
+def _layouts(access: Access, tiling: Tiling) -> list[Layout]:
+    for loader in access.loaders(tiling):
+        tried = (_layout(access, tiling.shape, loader, size, count) for size in _row_sizes(access) for count in (1, 2))
+        if layouts := [layout for layout in tried if layout]:
+            return layouts
+    return []
 
 
 def _stream_k(layout: Layout) -> Layout | None:
@@ -146,7 +161,7 @@ def _all_layouts(access: Access) -> tuple[Layout, ...]:
     for tiling in tilings:
         if 64 * tiling.piece_slots * tiling.shape.pieces > access.target.shared_bytes:
             continue
-        layouts = list(_layouts(access, tiling.shape))
+        layouts = _layouts(access, tiling)
         found += layouts + [shared for layout in layouts if (shared := _stream_k(layout))]
         shapes += bool(layouts)
         if shapes == _SHORT_LIST:

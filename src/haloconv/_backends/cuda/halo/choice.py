@@ -6,13 +6,13 @@ import secrets
 from haloconv._backends.cuda import geometry, params
 from haloconv._backends.cuda.choice import CudaChoice
 from haloconv._backends.cuda.halo import cost
-from haloconv._backends.cuda.halo.access import LOADERS, Access
+from haloconv._backends.cuda.halo.access import ENGINE, LOADERS, REGISTERS, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.config import HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, phases
 from haloconv._backends.cuda.launch import Launch, TensorMap
 from haloconv._backends.cuda.pack import Packing
 from haloconv._backends.cuda.source import Setting, stub, wgmma_macros
-from haloconv._problem import Operand
+from haloconv._problem import Operand, ceil_div
 
 _READY_TOKEN = secrets.randbits(64) | 1  # see `kernels/stream_k.cuh`
 
@@ -72,7 +72,7 @@ class HaloChoice(CudaChoice[HaloConfig]):
             if config.stream_k
             else "none",
             "operands": "float32 as two TF32" if access.planes == 2 else access.operand,
-            "input": f"by {layout.loader}, in {config.halo_stages} stages of {layout.halo_bytes} bytes",
+            "input": f"by {config.loader}, in {config.halo_stages} stages of {layout.halo_bytes} bytes",
             "output": "by copy engine" if access.engine_store(config.shape) else "by threads",
         }
 
@@ -101,12 +101,16 @@ class HaloChoice(CudaChoice[HaloConfig]):
             (layout.chunk_channels, shape.channels, config.stage_taps, 1, access.planes),
             config.row_bytes,
         )
-        if layout.loader == "copy engine":
+        if config.loader == ENGINE:
             rows, columns = layout.tiling.halo
             box = (layout.chunk_channels, rows * y.stride, 64 if access.pixel_major else columns * x.stride)
             line_bytes = 128 if access.pixel_major else config.row_bytes
             steps = (y.stride, x.stride)
             input_map = _image_map("input", problem.input, problem.groups, access.operand, box, line_bytes, steps)
+        if config.loader == TRANSPOSING:
+            box = (layout.raw_units * access.unit_channels, *layout.tiling.raw_box)
+            dtype = "tf32" if (access.operand, access.planes) == ("tf32", 1) else problem.input.dtype
+            input_map = _image_map("input", problem.input, problem.groups, dtype, box, 0)
         if access.engine_store(shape):
             output, line = problem.output, layout.line_bytes // problem.output.item_bytes
             box = (line, shape.rows, config.pass_pixels // shape.rows)
@@ -119,6 +123,7 @@ class HaloChoice(CudaChoice[HaloConfig]):
         access, shape, tiling = layout.access, config.shape, layout.tiling
         consumer_registers, producer_registers = layout.registers
         moves_registers = consumer_registers != producer_registers
+        transposing = config.loader == TRANSPOSING
         return {
             "Operand": access.operand,
             "PLANES": access.planes,
@@ -148,14 +153,20 @@ class HaloChoice(CudaChoice[HaloConfig]):
             "FILTER_BYTES": layout.filter_bytes,
             "STAGING_OFFSET": layout.staging_offset,
             "BARRIERS_OFFSET": layout.barriers_offset,
-            "LOADER": LOADERS.index(layout.loader),
+            "LOADER": LOADERS.index(config.loader),
             "LOADER_THREADS": layout.loader_threads,
             "PIXEL_MAJOR": access.pixel_major,
             "INPUT_ALONG_CHANNELS": access.along_channels,
             "INPUT_RUN": access.input_run if access.along_channels else config.pixel_run,
-            "LEAD": tiling.lead(config.pixel_run),
-            "LANE_RUNS": config.lane_runs,
-            "BATCH_TASKS": layout.batch_tasks if layout.loader == "registers" else 1,
+            "LEAD": tiling.lead(16 // problem.input.item_bytes if transposing else config.pixel_run),
+            "LANE_RUNS": layout.lane_runs,
+            "BATCH_TASKS": ceil_div(layout.tasks, layout.batches) if config.loader == REGISTERS else 1,
+            "RAW_STAGES": config.raw_stages,
+            "RAW_BYTES": layout.raw_bytes,
+            "RAW_OFFSET": layout.raw_offset,
+            "RAW_UNITS": layout.raw_units,
+            "RAW_ROWS": tiling.raw_box[0] * transposing,
+            "RAW_COLUMNS": tiling.raw_box[1] * transposing,
             "WHOLE_CHUNKS": problem.in_channels % layout.chunk_channels == 0,
             "CHANNELS_LAST_OUTPUT": geometry.is_channels_last(problem.output),
             "ENGINE_STORE": access.engine_store(shape),

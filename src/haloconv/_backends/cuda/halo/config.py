@@ -1,15 +1,17 @@
 """A halo kernel's configuration, and the one place that lays out its shared memory, threads and registers."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 from haloconv._backends.cuda import geometry
-from haloconv._backends.cuda.halo.access import Access
+from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling
 from haloconv._problem import ceil_div, round_up
 
 BARRIER_BYTES = 16  # a stage's two
 _FLAG_BYTES = 128  # before each team's partial sums
+_RAW_STAGE_BYTES = 16 * 1024
 _SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
 
 _WGMMA_REGISTERS = 26  # ptxas wants one wgmma's sums and this many more within the count that a block starts with
@@ -18,15 +20,16 @@ _WGMMA_REGISTERS = 26  # ptxas wants one wgmma's sums and this many more within 
 @dataclass(frozen=True)
 class HaloConfig:
     shape: Shape
-    row_bytes: int  # of one pixel's channels in a stage: 32, 64 or 128
-    stage_taps: int
-    halo_stages: int
-    filter_stages: int
-    pass_pixels: int
-    staging_buffers: int
+    loader: str  # one of LOADERS
     producer_warps: int  # the first one loads the filter
     pixel_run: int  # that a loading thread takes at once
-    lane_runs: int
+    row_bytes: int  # of one pixel's channels in a stage: 32, 64 or 128
+    stage_taps: int
+    pass_pixels: int
+    staging_buffers: int
+    halo_stages: int = 2
+    filter_stages: int = 2
+    raw_stages: int = 0  # of the transposing loader
     resident: int = 1  # blocks on a multiprocessor
     stream_k: bool = False
 
@@ -41,10 +44,6 @@ class Layout:
     @functools.cached_property
     def tiling(self) -> Tiling:
         return Tiling(self.access.problem, self.config.shape, self.config.pixel_run)
-
-    @functools.cached_property
-    def loader(self) -> str:
-        return self.access.loader(self.config.shape)
 
     @property
     def chunk_channels(self) -> int:
@@ -95,12 +94,35 @@ class Layout:
         return self.config.halo_stages * self.halo_bytes + self.config.filter_stages * self.filter_bytes
 
     @property
-    def barriers_offset(self) -> int:
+    def raw_offset(self) -> int:
         return self.staging_offset + self.staging_bytes
 
     @property
+    def _raw_unit_bytes(self) -> int:
+        return math.prod(self.tiling.raw_box) * self.access.unit_channels * self.access.problem.input.item_bytes
+
+    @functools.cached_property
+    def raw_units(self) -> int:
+        """The units of channels in a raw stage: as many as keep it small and fit the registers of those who read it."""
+        if self.config.loader != TRANSPOSING:
+            return 1
+        most = min(
+            _RAW_STAGE_BYTES // self._raw_unit_bytes, self.config.row_bytes // 16, self.batch_tasks // self.tasks
+        )
+        return 1 << max(most, 1).bit_length() - 1
+
+    @property
+    def raw_bytes(self) -> int:
+        return round_up(self.raw_units * self._raw_unit_bytes, 128) if self.config.raw_stages else 0
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.raw_offset + self.config.raw_stages * self.raw_bytes
+
+    @property
     def shared_bytes(self) -> int:
-        return self.barriers_offset + BARRIER_BYTES * (self.config.halo_stages + self.config.filter_stages)
+        config = self.config
+        return self.barriers_offset + BARRIER_BYTES * (config.halo_stages + config.filter_stages + config.raw_stages)
 
     # ---- Threads and registers.
 
@@ -138,27 +160,42 @@ class Layout:
         left = even * self.threads - consumer * self.consumer_threads
         return consumer, left // (32 * self.config.producer_warps) // 8 * 8
 
+    @property
+    def lane_runs(self) -> int:
+        """Neighbouring lanes that take neighbouring runs. Few suit the banks, and many a line of global memory."""
+        run_bytes = self.config.pixel_run * self.access.problem.input.item_bytes
+        if self.access.along_channels:
+            return 1
+        return (
+            32 if self.config.pixel_run <= 2 else 128 // run_bytes if self.config.loader == ASYNC else 64 // run_bytes
+        )
+
     @functools.cached_property
     def tasks(self) -> int:
-        """What each loading thread does for one chunk."""
-        if self.loader == "copy engine":
+        """What each loading thread does for one chunk; when transposing, for one unit of one piece."""
+        config, runs = self.config, self.tiling.runs(self.config.pixel_run)
+        if config.loader == ENGINE:
             return 0
-        parts = self.chunk_channels if self.access.pixel_major else self.config.row_bytes // 16
-        runs = round_up(self.tiling.runs(self.config.pixel_run), self.config.lane_runs)
-        return ceil_div(runs * parts, self.loader_threads)
+        if config.loader == TRANSPOSING:
+            return ceil_div(runs, self.loader_threads - 32)
+        parts = self.chunk_channels if self.access.pixel_major else config.row_bytes // 16
+        return ceil_div(round_up(config.shape.pieces * runs, self.lane_runs) * parts, self.loader_threads)
 
     @property
     def task_loads(self) -> int:
-        unit_channels = 16 // self.access.operand_bytes
-        return unit_channels // self.access.input_run if self.access.along_channels else unit_channels
+        return self.access.unit_channels // (self.access.input_run if self.access.along_channels else 1)
 
     @functools.cached_property
     def batch_tasks(self) -> int:
-        """How many tasks' loads a thread's registers hold; 0 if not one."""
+        """How many tasks' loads a thread's registers hold."""
         run = self.access.input_run if self.access.along_channels else self.config.pixel_run
         task_registers = self.task_loads * ceil_div(run * self.access.problem.input.item_bytes, 4)
-        most = max(self.registers[1] - _SPARE_REGISTERS - self.tasks, 0) // task_registers
-        return most and max(ceil_div(self.tasks, max(ceil_div(self.tasks, most), 1)), 1)
+        addresses = self.tasks * (self.config.pixel_run + 1 if self.config.loader == TRANSPOSING else 2)
+        return max(self.registers[1] - _SPARE_REGISTERS - addresses, 0) // task_registers
+
+    @property
+    def batches(self) -> int:
+        return ceil_div(self.tasks, self.batch_tasks)
 
     # ---- The grid.
 

@@ -1,7 +1,7 @@
 """The halo kernel's cycle model."""
 
 from haloconv._backends.cuda.choice import LAUNCH_SECONDS, memory_seconds
-from haloconv._backends.cuda.halo.access import Access
+from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.config import Layout
 from haloconv._backends.cuda.halo.tiling import Tiling
 from haloconv._problem import ceil_div
@@ -27,8 +27,12 @@ def rough_cycles(access: Access, tiling: Tiling) -> float:
     depth = ceil_div(problem.in_channels * access.operand_bytes, 32)
     halo = shape.pieces * tiling.piece_slots * 32 * problem.input.item_bytes / access.operand_bytes
     traffic = (halo + problem.taps * shape.channels * 32 * access.planes) / _L2_BYTES_PER_CYCLE
+    if access.loaders(tiling)[0] == REGISTERS:
+        traffic += halo / 12
     tile = (
-        depth * max(problem.taps * product_cycles(access, tiling), traffic) + shape.channels * shape.pixels / 32 + 300
+        depth * ((problem.taps * product_cycles(access, tiling)) ** 4 + traffic**4) ** 0.25
+        + shape.channels * shape.pixels / 32
+        + 300
     )
     waves = tiling.tiles / access.target.multiprocessors
     shared = max(waves, 0.25) * tile + 4000 + shape.channels * shape.pixels / 4
@@ -44,10 +48,11 @@ def seconds(layout: Layout) -> float:
     traffic = (halo + steps * layout.filter_bytes) / _L2_BYTES_PER_CYCLE * (1 + 8 / config.row_bytes)
     latency = _LOAD_LATENCY * max(1 / (config.halo_stages - 1), steps / (config.filter_stages - 1))
     loading = 0.0
-    if layout.loader == "registers":
+    if config.loader == REGISTERS:
         issue = layout.tasks * (4 * layout.task_loads + 12 * config.pixel_run) * config.producer_warps / 4
-        loading = ceil_div(layout.tasks, layout.batch_tasks) * _LOAD_LATENCY + issue
-    chunk = max(products * config.resident, traffic * config.resident, latency, loading)
+        loading = layout.batches * _LOAD_LATENCY + issue + halo / 12
+    parts = (products * config.resident, traffic * config.resident, latency, loading)
+    chunk = sum(part**4 for part in parts) ** 0.25
     outputs = shape.channels * shape.pixels
     epilogue = 300 + outputs * problem.output.item_bytes / 64
     if not access.engine_store(shape):

@@ -104,10 +104,24 @@ class Tiling:
         return phases(y) * phases(x) * self.phase_slots
 
     def lead(self, run: int) -> int:
+        """The pixels from the start of an aligned run to the halo's first."""
         return -self.problem.axes[1].pad_before % run
 
+    @functools.cached_property
+    def input_span(self) -> tuple[int, ...]:
+        """The rows and columns of input from a halo's first pixel to its last."""
+        return tuple((size - 1) * a.stride + phases(a) for size, a in zip(self.halo, self.problem.axes, strict=True))
+
+    @property
+    def lines(self) -> int:
+        return self.halo[0] * phases(self.problem.axes[0])
+
     def runs(self, run: int) -> int:
-        """The aligned runs of pixels that cover a tile's halos."""
-        y, x = self.problem.axes
-        line_pixels = (self.halo[1] - 1) * x.stride + phases(x)
-        return self.shape.pieces * self.halo[0] * phases(y) * ceil_div(self.lead(run) + line_pixels, run)
+        """The aligned runs of pixels that cover a piece's halo."""
+        return self.lines * ceil_div(self.lead(run) + self.input_span[1], run)
+
+    @functools.cached_property
+    def raw_box(self) -> tuple[int, int]:
+        """The rows and columns that the copy engine brings of a plane. An odd number of units spreads over the banks."""
+        unit, (rows, columns) = 16 // self.problem.input.item_bytes, self.input_span
+        return rows, unit * (ceil_div(self.lead(unit) + columns, unit) | (rows > 1))

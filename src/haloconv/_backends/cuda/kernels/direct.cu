@@ -32,15 +32,21 @@ constexpr bool is_read(int axis, int outputs, int input, int count = 1) {
   return read;
 }
 
+// Lanes go along a filter, as OIHW has it. FILTER_PITCH leaves a gap after each row, which spreads them over the banks.
 DEVICE void stage_filters(const Problem& p, Index first_channel) {
   const Strides& strides = p.weight_strides;
-#pragma unroll 4
-  for (u32 i = thread_index(); i < u32(p.terms) * BLOCK_CHANNELS; i += THREADS) {
-    const u32 term = i / BLOCK_CHANNELS, tap = term % ALL_TAPS;
-    const Index channel = lesser<Index>(first_channel + i % BLOCK_CHANNELS, Index(p.out_channels) - 1);
-    const Index offset = channel * Index(strides.outer) + Index(term / ALL_TAPS) * Index(strides.channel) +
-                         Index(tap / TAPS(1)) * Index(strides.axis[0]) + Index(tap % TAPS(1)) * Index(strides.axis[1]);
-    store_shared<4>(shared_base() + 4 * i, {as_bits(load_float(p.weight + offset))});
+  const u32 count = (DEPTHWISE ? ALL_TAPS : u32(p.terms)) * BLOCK_CHANNELS;
+#pragma unroll 8
+  for (u32 first = 0; first < count; first += THREADS) {
+    const u32 i = lesser(first + thread_index(), count - 1), tap = i % ALL_TAPS;
+    Index filter = i / ALL_TAPS;
+    const Index input = DEPTHWISE ? 0 : p.in_channels.peel(filter);
+    const Index offset = lesser<Index>(first_channel + filter, Index(p.out_channels) - 1) * Index(strides.outer) +
+                         input * Index(strides.channel) + Index(tap / TAPS(1)) * Index(strides.axis[0]) +
+                         Index(tap % TAPS(1)) * Index(strides.axis[1]);
+    const float weight = load_float(p.weight + offset);
+    if (first + thread_index() < count)
+      store_shared<4>(shared_base() + 4 * ((input * ALL_TAPS + tap) * FILTER_PITCH + filter), {as_bits(weight)});
   }
   sync_block();
 }
@@ -88,7 +94,7 @@ DEVICE void convolve(Sums& sums, const Input* image, const Line<span(0, ROWS)>& 
         for (int k = 0; k < CHANNELS; k++) {
           auto& weight = weights[r][n][k / FILTER_RUN];
           if (row == 0 && k % FILTER_RUN == 0)
-            weight = load_shared<4 * FILTER_RUN>(filters + 4 * ((c * ALL_TAPS + r * TAPS(1) + s) * BLOCK_CHANNELS + k));
+            weight = load_shared<4 * FILTER_RUN>(filters + 4 * ((c * ALL_TAPS + r * TAPS(1) + s) * FILTER_PITCH + k));
 #pragma unroll
           for (int column = 0; column < COLUMNS; column++) {
             const int x = LEAD + column * STRIDE(1) + s * DILATION(1);
@@ -125,7 +131,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_direct(const GRID_CONSTANT Params para
   for (int c = 0; c < inputs; c += FILTER_CHANNELS) {
     const Index offset = sample * Index(p.input_strides.outer) + (first_input + c) * Index(p.input_strides.channel);
     convolve(sums, p.input + offset, rows, columns,
-             shared_base() + 4 * (c * ALL_TAPS * BLOCK_CHANNELS + channel_thread * CHANNELS));
+             shared_base() + 4 * (c * ALL_TAPS * FILTER_PITCH + channel_thread * CHANNELS));
   }
 #pragma unroll
   for (int row = 0; row < ROWS; row++) {

@@ -3,13 +3,18 @@
 //   one producer warp     filter stages ---\
 //                                           TEAMS consumer teams --- staging --- output
 //   the other producers   halo stages  ----/
-//
-// Shared memory is [halo stages][filter stages][staging][barriers]; `halo/config.py` sizes it.
-#include "halo_loaders.cuh"
+#include "engine_loaders.cuh"
 #include "staged_epilogue.cuh"
 #include "stream_k.cuh"
+#include "thread_loaders.cuh"
 
-DEVICE void produce_filters(const Params& params, FilterRing ring, int thread) {
+// A loader can `seek` a tile and then `load` its chunks. Layout, padding and conversion end there.
+enum LoaderKind { COPY_ENGINE, TRANSPOSING, ASYNC_COPIES, REGISTERS };
+using HaloLoader = Pick<LOADER <= TRANSPOSING, Pick<LOADER == COPY_ENGINE, EngineLoader, TransposingLoader>,
+                        Pick<LOADER == ASYNC_COPIES, AsyncLoader, RegisterLoader>>;
+
+DEVICE void produce_filters(const Params& params, int thread) {
+  FilterRing ring = filter_ring();
   Segment segment;
   for (Schedule schedule(params.tiling); schedule.next(params.tiling, segment);) {
     const Tile tile(params.tiling, segment.tile);
@@ -23,7 +28,8 @@ DEVICE void produce_filters(const Params& params, FilterRing ring, int thread) {
   }
 }
 
-DEVICE void produce_halos(const Params& params, HaloRing ring, int thread) {
+DEVICE void produce_halos(const Params& params, int thread) {
+  HaloRing ring = halo_ring();
   HaloLoader loader(thread);
   Segment segment;
   bool is_first = true;
@@ -96,7 +102,9 @@ DEVICE void multiply(const Params& params, const Team& team, const Segment& segm
   if constexpr (STEPS_OVERLAP) MainLoop::wait<0>(sums), release();
 }
 
-DEVICE void consume(const Params& params, const Team& team, HaloRing halos, FilterRing filters) {
+DEVICE void consume(const Params& params, const Team& team) {
+  HaloRing halos = halo_ring();
+  FilterRing filters = filter_ring();
   Epilogue epilogue = {params, team, shared_base() + STAGING_OFFSET};
   Segment segment;
   for (Schedule schedule(params.tiling); schedule.next(params.tiling, segment);) {
@@ -118,17 +126,15 @@ DEVICE void consume(const Params& params, const Team& team, HaloRing halos, Filt
 
 KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_halo(const GRID_CONSTANT Params params) {
   constexpr int CONSUMER_WARPS = TEAMS * TEAM_WARPS;
-  const u32 barriers = shared_base() + BARRIERS_OFFSET;
-  const HaloRing halos = {shared_base(), barriers};
-  const FilterRing filters = {shared_base() + HALO_STAGES * HALO_BYTES, barriers + 16 * HALO_STAGES};
   const int warp = warp_uniform(thread_index() / 32);
   if (thread_index() == 0) {
-    halos.init(HaloLoader::THREADS, CONSUMER_WARPS);
-    filters.init(FilterLoader::THREADS, CONSUMER_WARPS);
+    halo_ring().init(HaloLoader::ARRIVALS, CONSUMER_WARPS);
+    raw_ring().init(1, HaloLoader::ARRIVALS / 32);
+    filter_ring().init(FilterLoader::THREADS, CONSUMER_WARPS);
     if constexpr (WGMMA) {
       fence_async_proxy();
       tensor_prefetch_map(params.filter_map);
-      if constexpr (LOADER == COPY_ENGINE) tensor_prefetch_map(params.input_map);
+      if constexpr (LOADER <= TRANSPOSING) tensor_prefetch_map(params.input_map);
       if constexpr (ENGINE_STORE) tensor_prefetch_map(params.output_map);
     }
   }
@@ -137,15 +143,15 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_halo(const GRID_CONSTANT Params params
   if (warp < CONSUMER_WARPS) {
     if constexpr (CONSUMER_REGISTERS > 0) claim_registers<CONSUMER_REGISTERS>();
     wait_for_predecessor();
-    consume(params, {warp / TEAM_WARPS, thread_index() % TEAM_THREADS}, halos, filters);
+    consume(params, {warp / TEAM_WARPS, thread_index() % TEAM_THREADS});
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) release_registers<PRODUCER_REGISTERS>();
     const int thread = thread_index() - 32 * CONSUMER_WARPS;
     if (warp == CONSUMER_WARPS) {
       wait_for_predecessor();
-      if (thread < FilterLoader::THREADS) produce_filters(params, filters, thread);
-    } else if (thread - 32 < HaloLoader::THREADS) {
-      produce_halos(params, halos, thread - 32);
+      if (thread < FilterLoader::THREADS) produce_filters(params, thread);
+    } else if (HaloLoader::employs(thread - 32)) {
+      produce_halos(params, thread - 32);
     }
   }
 }

@@ -109,8 +109,13 @@ DEVICE int slot_of(const Tiling& t, int down, int right) {
 DEVICE int slot_of_tap(const Tiling& t, u32 tap) {
   return slot_of(t, tap / TAPS(1) * DILATION(0), tap % TAPS(1) * DILATION(1));
 }
-constexpr int PIECE_SLOTS = PHASES(0) * PHASES(1) * PHASE_SLOTS;
+constexpr int PIECE_BYTES = HALO_BYTES / PLANES / PIECES;     // a halo stage is [plane][piece][slot][ROW_BYTES]
 constexpr int OCTET_SLOTS = PIECE_ROWS == 8 ? HALO_ROWS : 8;  // from one group of 8 positions to the next
+
+// In the input, a halo is LINES rows of LINE_PIXELS. A stride longer than the window skips some rows and pixels.
+constexpr int LINES = HALO_ROWS * PHASES(0), LINE_PIXELS = (HALO_COLUMNS - 1) * STRIDE(1) + PHASES(1);
+DEVICE int row_of_line(u32 line) { return line / PHASES(0) * STRIDE(0) + line % PHASES(0); }
+DEVICE bool has_slot(int right) { return u32(right) < LINE_PIXELS && u32(right) % STRIDE(1) < PHASES(1); }
 
 // With PIXEL_MAJOR, a 1x1 filter's input stays as NCHW has it: [slab of 64 positions][channel][128 bytes].
 constexpr int SLAB_BYTES = CHUNK_CHANNELS * 128;

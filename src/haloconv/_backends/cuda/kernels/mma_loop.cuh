@@ -78,7 +78,7 @@ struct MainLoop {
 #pragma unroll
       for (int i = 0; i < FRAGMENTS * TEAM_PIXELS / 2; i++) sums[i % FRAGMENTS][i / FRAGMENTS] = 0;
     }
-#pragma unroll
+#pragma unroll 1
     for (int tap = 0; tap < STAGE_TAPS; tap++) {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * ROW_BYTES;
 #pragma unroll

@@ -8,6 +8,11 @@ struct Unit {
   Bits<16> plane[PLANES];
 };
 
+DEVICE void store_unit(u32 to, const Unit& unit, int plane_bytes) {
+#pragma unroll
+  for (int plane = 0; plane < PLANES; plane++) store_shared<16>(to + plane * plane_bytes, unit.plane[plane]);
+}
+
 // Units from loads of RUN elements of T. ALONG_TERMS, the loads make one row's unit. Otherwise each load has one term
 // of RUN rows, and they make RUN units. With a SKEW, term i starts i * SKEW elements into an aligned run, modulo RUN,
 // and so spills into the next: that is how NCHW planes of an odd size lie.
@@ -30,7 +35,10 @@ struct RawUnits {
       return place(term) < RUN ? load[term / TERMS_PER_LOAD] : spill[term / TERMS_PER_LOAD];
     };
     Unit result;
-    if constexpr (SAME<T, Operand>) {  // 16-bit elements only change places
+    if constexpr (SAME<T, TF32>) {
+#pragma unroll
+      for (int term = 0; term < UNIT_TERMS; term++) result.plane[0].word[term] = vector(term).word[place(term) % RUN];
+    } else if constexpr (SAME<T, Operand>) {  // 16-bit elements only change places
 #pragma unroll
       for (int term = 0; term < UNIT_TERMS; term += 2) {
         const int i = place(term) % RUN, j = place(term + 1) % RUN;

@@ -1,56 +1,16 @@
-// Three ways to fill a halo stage, [plane][piece][slot][ROW_BYTES], behind one interface: `seek` a tile, then `load`
-// its chunks. Layout, padding and conversion end here.
+// The halo loaders in which threads read global memory themselves. They take any strides, padding and geometry.
 #include "halo_tiling.cuh"
 #include "ring.cuh"
 #include "units.cuh"
 
-enum LoaderKind { COPY_ENGINE, ASYNC_COPIES, REGISTERS };
-
-constexpr int PIECE_BYTES = HALO_BYTES / PLANES / PIECES;
-
-// One thread asks the copy engine for whole boxes. It pads with zeros, and skips pixels for a stride.
-struct EngineLoader {
-  static constexpr int THREADS = 1;
-  Piece pieces[PIECES];
-  int group;
-
-  DEVICE EngineLoader(int) {}
-
-  DEVICE void seek(const Params& params, const Tile& tile) {
-    group = tile.group;
-#pragma unroll
-    for (int i = 0; i < PIECES; i++) pieces[i] = tile.piece(params.tiling, i);
-  }
-
-  DEVICE void load(const Params& params, int chunk, const HaloRing& ring) const {
-    constexpr int COPIES = PIXEL_MAJOR ? PIECE_BYTES / SLAB_BYTES : PHASES(0) * PHASES(1);
-    constexpr int COPY_BYTES = PIXEL_MAJOR ? SLAB_BYTES : HALO_ROWS * HALO_COLUMNS * ROW_BYTES;
-    ring.wait_until_empty();
-    barrier_arrive_expecting(ring.full(), PIECES * COPIES * COPY_BYTES);
-#pragma unroll
-    for (int i = 0; i < PIECES * COPIES; i++) {
-      const Piece& piece = pieces[i / COPIES];
-      const int copy = i % COPIES, channel = chunk * CHUNK_CHANNELS, sample = piece.sample;
-      const int y = piece.top * STRIDE(0) - int(params.problem.pad_before[0]);
-      const int x = piece.left * STRIDE(1) - int(params.problem.pad_before[1]);
-      const u32 to =
-          ring.stage() + i / COPIES * PIECE_BYTES + copy * (PIXEL_MAJOR ? SLAB_BYTES : PHASE_SLOTS * ROW_BYTES);
-      const Corner corner = PIXEL_MAJOR ? Corner{x + 64 * copy, y, channel, sample, group}
-                                        : Corner{channel, y + copy / PHASES(1), x + copy % PHASES(1), sample, group};
-      tensor_load(to, params.input_map, corner, ring.full());
-    }
-  }
-};
-
-// The other two deal a halo out to threads as tasks. A task is one part of a chunk's channels at a run of PIXEL_RUN
+// A halo is dealt out to threads as tasks. A task is one part of a chunk's channels at a run of PIXEL_RUN
 // adjacent pixels. Runs are aligned in memory, so the first one of a line starts LEAD pixels before the halo.
 // LANE_RUNS neighbouring lanes take neighbouring runs, for the sake of coalescing; then come the parts.
 template <int PARTS>
 struct Tasks {
-  static constexpr int THREADS = LOADER_THREADS;
+  static constexpr int THREADS = LOADER_THREADS, ARRIVALS = THREADS;
   static constexpr int PIXEL_RUN = INPUT_ALONG_CHANNELS ? 1 : INPUT_RUN, PART_CHANNELS = CHUNK_CHANNELS / PARTS;
-  static constexpr int LINE_PIXELS = (HALO_COLUMNS - 1) * STRIDE(1) + PHASES(1);
-  static constexpr int LINE_RUNS = ceil_div(LEAD + LINE_PIXELS, PIXEL_RUN), LINES = HALO_ROWS * PHASES(0);
+  static constexpr int LINE_RUNS = ceil_div(LEAD + LINE_PIXELS, PIXEL_RUN);
   static constexpr int COUNT = ceil_div(ceil_div(PIECES * LINES * LINE_RUNS, LANE_RUNS) * LANE_RUNS * PARTS, THREADS);
 
   struct Task {
@@ -61,17 +21,15 @@ struct Tasks {
   u32 thread, present;  // bit i of `present`: task i reads memory, not padding
   Index offsets[COUNT];
 
+  static DEVICE bool employs(int) { return true; }
   DEVICE Tasks(int thread) : thread(thread) {}
 
   DEVICE Task task(int i) const {
     const u32 number = thread + i * THREADS, run = number % LANE_RUNS + number / (LANE_RUNS * PARTS) * LANE_RUNS;
     const u32 line = run / LINE_RUNS % LINES;
-    return {int(run / (LINE_RUNS * LINES)), int(line / PHASES(0) * STRIDE(0) + line % PHASES(0)),
-            int(run % LINE_RUNS * PIXEL_RUN) - LEAD, int(number / LANE_RUNS % PARTS * PART_CHANNELS)};
+    return {int(run / (LINE_RUNS * LINES)), row_of_line(line), int(run % LINE_RUNS * PIXEL_RUN) - LEAD,
+            int(number / LANE_RUNS % PARTS * PART_CHANNELS)};
   }
-
-  // Whether the halo has a slot for a pixel: runs overhang it, and a stride longer than the window skips some.
-  static DEVICE bool has_slot(int right) { return u32(right) < LINE_PIXELS && u32(right) % STRIDE(1) < PHASES(1); }
 
   DEVICE void seek(const Params& params, const Tile& tile) {
     const Problem& p = params.problem;
@@ -131,9 +89,7 @@ struct RegisterLoader : Tasks<ROW_UNITS> {
       const Unit unit = raw.unit(e);
       const u32 to = stage + t.piece * PIECE_BYTES + slot_of(tiling, t.down, t.right + e) * ROW_BYTES +
                      t.channel * sizeof(Operand);
-#pragma unroll
-      for (int plane = 0; plane < PLANES; plane++)
-        store_shared<16>(swizzle<ROW_BYTES>(to) + plane * (HALO_BYTES / PLANES), unit.plane[plane]);
+      store_unit(swizzle<ROW_BYTES>(to), unit, HALO_BYTES / PLANES);
     }
   }
 
@@ -159,5 +115,3 @@ struct RegisterLoader : Tasks<ROW_UNITS> {
     barrier_arrive(ring.full());
   }
 };
-
-using HaloLoader = Pick<LOADER == COPY_ENGINE, EngineLoader, Pick<LOADER == ASYNC_COPIES, AsyncLoader, RegisterLoader>>;

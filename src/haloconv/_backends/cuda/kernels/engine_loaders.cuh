@@ -1,0 +1,116 @@
+// The halo loaders that ask the copy engine for whole boxes. It pads with zeros, and takes no room in the L1 cache.
+#include "halo_tiling.cuh"
+#include "ring.cuh"
+#include "units.cuh"
+
+// Where a tile's boxes start in the input.
+struct Boxes {
+  int group, sample[PIECES], y[PIECES], x[PIECES];
+
+  DEVICE void seek(const Params& params, const Tile& tile) {
+    group = tile.group;
+#pragma unroll
+    for (int i = 0; i < PIECES; i++) {
+      const Piece piece = tile.piece(params.tiling, i);
+      sample[i] = piece.sample;
+      y[i] = piece.top * STRIDE(0) - int(params.problem.pad_before[0]);
+      x[i] = piece.left * STRIDE(1) - int(params.problem.pad_before[1]);
+    }
+  }
+};
+
+// For input that has the stage's type and order already. The engine skips pixels for a stride.
+struct EngineLoader : Boxes {
+  static constexpr int ARRIVALS = 1;
+
+  static DEVICE bool employs(int thread) { return thread == 0; }
+  DEVICE EngineLoader(int) {}
+
+  DEVICE void load(const Params& params, int chunk, const HaloRing& ring) const {
+    constexpr int COPIES = PIXEL_MAJOR ? PIECE_BYTES / SLAB_BYTES : PHASES(0) * PHASES(1);
+    constexpr int COPY_BYTES = PIXEL_MAJOR ? SLAB_BYTES : HALO_ROWS * HALO_COLUMNS * ROW_BYTES;
+    ring.wait_until_empty();
+    barrier_arrive_expecting(ring.full(), PIECES * COPIES * COPY_BYTES);
+#pragma unroll
+    for (int n = 0; n < PIECES * COPIES; n++) {
+      const int i = n / COPIES, copy = n % COPIES, channel = chunk * CHUNK_CHANNELS;
+      const u32 to = ring.stage() + i * PIECE_BYTES + copy * (PIXEL_MAJOR ? SLAB_BYTES : PHASE_SLOTS * ROW_BYTES);
+      const Corner corner = PIXEL_MAJOR
+                                ? Corner{x[i] + 64 * copy, y[i], channel, sample[i], group}
+                                : Corner{channel, y[i] + copy / PHASES(1), x[i] + copy % PHASES(1), sample[i], group};
+      tensor_load(to, params.input_map, corner, ring.full());
+    }
+  }
+};
+
+// For NCHW. One thread has the engine bring boxes as they are, into a ring of raw stages of RAW_UNITS units' channels:
+//
+//   [channel][RAW_ROWS][RAW_COLUMNS], starting at a multiple of 16 bytes, LEAD pixels before the halo
+//
+// The warps after its own transpose and convert those into the halo stage, a run of INPUT_RUN pixels at a time. Lanes
+// go down the rows, which is along the slots; and a raw row is an odd number of units, so that banks rarely conflict.
+struct TransposingLoader : Boxes {
+  static constexpr int ARRIVALS = greater(LOADER_THREADS - 32, 32), PARTS = ROW_UNITS / RAW_UNITS;
+  static constexpr int RUNS = LINES * ceil_div(LEAD % INPUT_RUN + LINE_PIXELS, INPUT_RUN),
+                       TASKS = ceil_div(RUNS, ARRIVALS);
+  static constexpr int CHANNEL_BYTES = RAW_ROWS * RAW_COLUMNS * sizeof(Input);
+  // The engine has rounded to TF32 already.
+  using Raw = RawUnits<Pick<SAME<Operand, TF32> && PLANES == 1, TF32, Input>, INPUT_RUN, false>;
+
+  int thread;
+  RawRing raw = raw_ring();
+
+  static DEVICE bool employs(int thread) { return thread == 0 || thread >= 32; }
+  DEVICE TransposingLoader(int thread) : thread(thread) {}
+
+  DEVICE void request(const Params& params, int chunk) {
+#pragma unroll
+    for (int n = 0; n < PIECES * PARTS; n++, raw.advance()) {
+      const int i = n / PARTS, channel = chunk * CHUNK_CHANNELS + n % PARTS * RAW_UNITS * UNIT_TERMS;
+      raw.wait_until_empty();
+      barrier_arrive_expecting(raw.full(), RAW_UNITS * UNIT_TERMS * CHANNEL_BYTES);
+      tensor_load(raw.stage(), params.input_map, {x[i] - LEAD, y[i], channel, sample[i], group}, raw.full());
+    }
+  }
+
+  DEVICE u32 run(int task) const { return thread - 32 + task * ARRIVALS; }
+  DEVICE bool exists(int task) const { return (task + 1) * ARRIVALS <= RUNS || run(task) < RUNS; }
+  DEVICE int down(int task) const { return row_of_line(run(task) % LINES); }
+  DEVICE int right(int task) const { return int(run(task) / LINES * INPUT_RUN) - LEAD % INPUT_RUN; }
+
+  DEVICE void transpose(const Tiling& tiling, u32 piece, int first_unit) {
+    Raw held[TASKS][RAW_UNITS];
+    raw.wait_until_full();
+#pragma unroll
+    for (int task = 0; task < TASKS; task++) {
+      const u32 from = raw.stage() + (exists(task) ? down(task) * RAW_COLUMNS + LEAD + right(task) : 0) * sizeof(Input);
+#pragma unroll
+      for (int c = 0; c < RAW_UNITS * UNIT_TERMS; c++)
+        held[task][c / UNIT_TERMS].load[c % UNIT_TERMS] = load_shared<Raw::LOAD_BYTES>(from + c * CHANNEL_BYTES);
+    }
+#pragma unroll
+    for (int n = 0; n < TASKS * INPUT_RUN; n++) {
+      const int task = n / INPUT_RUN, e = n % INPUT_RUN;
+      const u32 slot = swizzle<ROW_BYTES>(slot_of(tiling, down(task), right(task) + e) * ROW_BYTES);
+#pragma unroll
+      for (int u = 0; u < RAW_UNITS; u++) {
+        const Unit unit = held[task][u].unit(e);
+        if (exists(task) && has_slot(right(task) + e))
+          store_unit(piece + (slot ^ (first_unit + u) * 16), unit, HALO_BYTES / PLANES);
+      }
+    }
+    sync_warp();
+    if (thread % 32 == 0) barrier_arrive(raw.empty());
+    raw.advance();
+  }
+
+  DEVICE void load(const Params& params, int chunk, const HaloRing& ring) {
+    if (thread == 0) return request(params, chunk);
+    ring.wait_until_empty();
+#pragma unroll 1
+    for (u32 n = 0; n < PIECES * PARTS; n++)
+      transpose(params.tiling, ring.stage() + n / PARTS * PIECE_BYTES, n % PARTS * RAW_UNITS);
+    fence_async_proxy();
+    barrier_arrive(ring.full());
+  }
+};
