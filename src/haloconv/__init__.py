@@ -1,7 +1,7 @@
 """Convolution by implicit GEMM, from any layout, with no scratch that grows with the image."""
 
-from haloconv._functional import conv2d, plan
+from haloconv._functional import conv2d, plan, tune
 from haloconv._plan import PackedFilter, Plan
 
 __version__ = "0.1.0"
-__all__ = ["PackedFilter", "Plan", "conv2d", "plan"]
+__all__ = ["PackedFilter", "Plan", "conv2d", "plan", "tune"]

@@ -1,7 +1,6 @@
 """One call, prepared: validated and planned once, then allocated and launched as often as it recurs."""
 
 import functools
-import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from haloconv import _backends, _planner
 from haloconv._arguments import describe
 from haloconv._arrays import Library, View, common_library, library_of
 from haloconv._errors import ArgumentError
-from haloconv._options import KERNEL_VARIABLE, Options, one_of
+from haloconv._options import KERNEL_VARIABLE, Options, kernel_from_environment, one_of
 from haloconv._problem import Problem
 from haloconv._strides import overlap
 
@@ -37,18 +36,16 @@ class PackedFilter:
 
 def identify(library: Library, arrays: Arrays) -> tuple[list[int], tuple[Hashable, ...]]:
     """The arrays' addresses, and a key that is equal wherever one Call serves."""
-    addresses: list[int] = []
-    keys: list[Hashable] = [library]
-    for array in arrays:
+    addresses = [0] * 5
+    keys: list[Hashable] = [None] * 5
+    for i, array in enumerate(arrays):
         if array is None:
-            address, key = 0, None
-        elif type(array) is PackedFilter:
-            address, key = array._address, (array._view, array._format)
+            continue
+        if type(array) is PackedFilter:
+            addresses[i], keys[i] = array._address, (array._view, array._format)
         else:
-            address, key = library.identify(array)  # type: ignore[assignment]
-        addresses.append(address)
-        keys.append(key)
-    return addresses, tuple(keys)
+            addresses[i], keys[i] = library.identify(array)
+    return addresses, (library, *keys)
 
 
 def inspect(arrays: Arrays) -> tuple[Library, dict[str, View]]:
@@ -121,7 +118,7 @@ class Call:
         try:
             return _planner.choose(self.backend, problem, self.target, kernel, packing)
         except ArgumentError as error:
-            if kernel is not None and kernel == os.environ.get(KERNEL_VARIABLE):
+            if kernel is not None and kernel == kernel_from_environment():
                 raise ArgumentError(f"{error} (the environment variable {KERNEL_VARIABLE} sets the kernel)") from None
             raise
 

@@ -2,8 +2,8 @@
 
 import importlib.metadata
 import itertools
-import os
 import platform
+import statistics
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,20 +17,21 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 import haloconv
-from haloconv import _backends, _cache, _planner
+from haloconv import _backends, _cache, _planner, _tuner, _winners
 from haloconv._bench import case_files, report, runner, save, verify
 from haloconv._bench.cases import MODES, Mode
 from haloconv._bench.machine import Machine, cuda_backend, find_device, open_machine
 from haloconv._bench.results import Result, Run, summarise
 from haloconv._bench.roofline import measure_roofline
 from haloconv._bench.workload import Workload, compile_plans
+from haloconv._call import identify
 from haloconv._errors import ArgumentError, BackendError
-from haloconv._options import KERNEL_VARIABLE
+from haloconv._options import kernel_from_environment
 from haloconv._plan import explain_choice
 from haloconv._problem import round_up
 
 app = typer.Typer(
-    help="Time, check and explain haloconv's convolutions.",
+    help="Time, check, tune and explain haloconv's convolutions.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -135,6 +136,28 @@ def check(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) ->
 
 
 @app.command()
+def tune(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) -> None:
+    """Measure the best few kernels for each case, and store the winners for this device."""
+    modes, loaded = _modes(mode), case_files.load(cases, _warn)
+    machine = open_machine(device, _warn)
+    jobs = runner.list_jobs(loaded, modes, _default_mode(machine.device.kind))
+    runner.require_room(jobs, machine)
+    gains = []
+    for case, job_mode in jobs:
+        workload = Workload.random(case, job_mode, machine)
+        call = workload.plan()._call
+        outcome = _tuner.tune(call, identify(call.library, (workload.input, workload.weight, None, None, None))[0])
+        gains.append(outcome.untuned_seconds / outcome.seconds)
+        _stdout.print(
+            f"{report.printable(case.label)}, {job_mode.name}: {outcome.untuned_seconds * 1e6:.1f} us untuned, "
+            f"{outcome.seconds * 1e6:.1f} us with {outcome.winner.kernel}, the best of {outcome.candidates}",
+            soft_wrap=True,
+        )
+    gain, path = statistics.geometric_mean(gains), _winners.path_for(call.target)
+    _stdout.print(f"Tuned is {gain:.3f} times as fast, as a geometric mean. Stored in {path}", soft_wrap=True)
+
+
+@app.command()
 def explain(
     cases: Cases,
     mode: ModeOption = None,
@@ -155,7 +178,7 @@ def explain(
         kind, target = "cuda", CARDS[_one_of("--card", card.lower(), tuple(CARDS))]
     else:
         raise ArgumentError(f"--card {card} and --device {device} both say what to plan for; give one of them")
-    kernel = os.environ.get(KERNEL_VARIABLE) or None
+    kernel = kernel_from_environment()
     for index, (case, job_mode) in enumerate(runner.list_jobs(loaded, modes, _default_mode(kind))):
         choice = _planner.choose(_backends.load(kind), case.problem(job_mode), target, kernel)
         scratch_bytes = round_up(choice.packed_bytes, 256) + choice.workspace_bytes

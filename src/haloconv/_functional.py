@@ -1,16 +1,14 @@
 """The public functions, over a bounded cache of prepared calls."""
 
-import os
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 from haloconv._arrays import Library, library_of
-from haloconv._call import Arrays, Call, find, identify, inspect
-from haloconv._options import KERNEL_VARIABLE, Options, hashable
+from haloconv._call import Arrays, Call, PackedFilter, find, identify, inspect
+from haloconv._errors import ArgumentError
+from haloconv._options import Options, hashable, kernel_from_environment
 from haloconv._plan import Plan
-
-__all__ = ["KERNEL_VARIABLE", "conv2d", "plan"]
 
 Array = TypeVar("Array")
 Ints = int | Sequence[int]
@@ -29,9 +27,10 @@ def _options(library: Library, input: Any, spelt: tuple[Any, ...]) -> Options:
 
 def _convolve(arrays: Arrays, spelt: tuple[Any, ...], precision: str | None) -> Any:
     input = arrays[0]
-    if precision is None and (own := library_of(input.__class__)):
-        precision = own.default_precision(input)  # PyTorch's flag can change between calls
-    call, addresses = find(_calls, arrays, (spelt, precision))
+    library = library_of(input.__class__)
+    if precision is None and library:
+        precision = library.default_precision(input)  # PyTorch's flag can change between calls
+    call, addresses = find(_calls, arrays, (spelt, precision), library)
     if call is None:
         spelt = hashable(spelt)  # lists, as PyTorch's own code passes them
         call, addresses = find(_calls, arrays, (spelt, precision))
@@ -39,9 +38,8 @@ def _convolve(arrays: Arrays, spelt: tuple[Any, ...], precision: str | None) -> 
         library = inspect(arrays)[0]
         # Where one array is foreign, all go through DLPack, which the input's type did not tell.
         call, addresses = find(_calls, arrays, (spelt, precision), library)
-    if call is None:
-        call = Call(arrays, _options(library, input, spelt))
-        addresses, key = identify(library, arrays)
+        call = call or Call(arrays, _options(library, input, spelt))
+        addresses, key = identify(call.library, arrays)
         with _calls_lock:
             _calls[key, (spelt, precision)] = call
             if len(_calls) > _MAX_CALLS:
@@ -86,7 +84,7 @@ def conv2d(
         batch_invariant: Makes a sample's bits independent of the batch's size.
         backend: "cuda" or "cpu". The default is where the arrays are.
     """
-    kernel = os.environ.get(KERNEL_VARIABLE) or None
+    kernel = kernel_from_environment()
     spelt = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision, activation,
              batch_invariant, backend, kernel)  # fmt: skip
     return _convolve((input, weight, bias, residual, out), spelt, precision)  # type: ignore[no-any-return]
@@ -118,8 +116,27 @@ def plan(
         kernel: Keeps to one kernel family, such as the baseline "plain". The default is the environment variable
             HALOCONV_KERNEL, and without it the cost model's choice.
     """
-    kernel = (os.environ.get(KERNEL_VARIABLE) or None) if kernel is None else kernel
+    kernel = kernel_from_environment() if kernel is None else kernel
     spelt = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision, activation,
              batch_invariant, backend, kernel)  # fmt: skip
     arrays = (input, weight, bias, residual, out)
     return Plan(arrays, _options(inspect(arrays)[0], input, spelt))
+
+
+def tune(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Plan:
+    """As `plan`, with the same arguments, but measures the best few kernels and stores the winner for this device.
+
+    From then on `conv2d` and `plan` use it for such a call, in this process and in later ones. It reads the arrays and
+    writes none of them. It takes a few seconds, mostly to compile, and waits for the device.
+    """
+    from haloconv import _tuner
+
+    if isinstance(weight, PackedFilter):
+        raise ArgumentError(f"weight={weight!r} suits only some kernels; tune with the filter itself, then pack it")
+    call = plan(input, weight, *args, **kwargs)._call
+    arrays = (input, weight, args[0] if args else kwargs.get("bias"), kwargs.get("residual"), kwargs.get("out"))
+    if not call.is_empty:
+        _tuner.tune(call, identify(call.library, arrays)[0])
+        with _calls_lock:
+            _calls.clear()
+    return Plan(arrays, call.options)

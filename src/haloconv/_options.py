@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,13 @@ from haloconv._problem import ACTIVATIONS, PADDING_MODES, Activation, Axis
 
 KERNEL_VARIABLE = "HALOCONV_KERNEL"
 MAX_AXIS = 2**31 - 2**16  # coordinates are 32-bit in the kernels, with room for a tile's overhang
+
+# os.environ.get() raises and catches two exceptions for an unset name, which would be a tenth of a call's host time.
+_ENVIRONMENT, _KERNEL_KEY = vars(os.environ)["_data"], os.environ.encodekey(KERNEL_VARIABLE)
+
+
+def kernel_from_environment() -> str | None:
+    return os.environ.get(KERNEL_VARIABLE) or None if _KERNEL_KEY in _ENVIRONMENT else None
 
 
 class Options(NamedTuple):

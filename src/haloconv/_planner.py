@@ -1,9 +1,10 @@
-"""Chooses how to run a problem, by the back end's cost model. Nothing here touches a device."""
+"""Chooses how to run a problem, by the back end's cost model or a stored measurement. Nothing here touches a device."""
 
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+from haloconv import _winners
 from haloconv._backends import Backend, Choice
 from haloconv._errors import ArgumentError
 from haloconv._options import one_of
@@ -45,8 +46,10 @@ def ranked(backend: Backend, problem: Problem, target: Any, kernel: str | None =
 def choose(
     backend: Backend, problem: Problem, target: Any, kernel: str | None = None, packing: Hashable | None = None
 ) -> Choice:
-    """`packing` is the format of a filter that the caller has packed already."""
-    for choice in ranked(backend, problem, target, kernel):
-        if packing is None or choice.packing == packing:
-            return choice
-    raise ArgumentError(f"weight was packed as {packing}, which no kernel for this call reads; pack it with its plan")
+    """The tuned choice, or else the cheapest. `packing` is the format of a filter that the caller has packed."""
+    choices = [c for c in ranked(backend, problem, target, kernel) if packing is None or c.packing == packing]
+    if not choices:
+        raise ArgumentError(
+            f"weight was packed as {packing}, which no kernel for this call reads; pack it with its plan"
+        )
+    return _winners.find(problem, target, choices) or choices[0]

@@ -68,6 +68,11 @@ DEVICE u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 DEVICE u64 multiply_high(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 DEVICE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
+DEVICE float fma_toward_zero(float a, float b, float c) {
+  const double exact = double(a) * b + c;  // for operands of similar size, as the kernels' are
+  const float nearest = exact;
+  return __builtin_fabs(nearest) > __builtin_fabs(exact) ? __builtin_nextafterf(nearest, 0) : nearest;
+}
 DEVICE float fast_exp(float x) { return expf(x); }
 // The hardware multiplies by a reciprocal, which it flushes to zero past 2^126.
 DEVICE float fast_divide(float a, float b) { return a * (fabsf(b) > 0x1p126f ? 0 : 1 / b); }

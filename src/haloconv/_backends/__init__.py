@@ -1,7 +1,7 @@
 """The contract between the planner and a back end. Back ends are imported on first use, and never import each other."""
 
 import importlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, cast
 
 from haloconv._problem import Problem
@@ -30,6 +30,10 @@ class Choice(Protocol):
     @property
     def workspace_bytes(self) -> int:
         """Scratch other than the packed filter, which the caller allocates."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What tells it from its family's other candidates, as JSON's types. Tuning files hold these."""
 
     def explain(self) -> dict[str, str]:
         """Labelled lines for people: at least "tile" and "split"."""
@@ -60,6 +64,11 @@ class Backend(Protocol):
         """At least one, wherever `why_not` gave None. Pure."""
 
     def build(self, choice: Any, ordinal: int) -> Program: ...
+
+    def measure(
+        self, runs: Sequence[Callable[[int], None]], expected_seconds: float, ordinal: int, after: int
+    ) -> list[float]:
+        """The seconds that each run takes on the stream that it is given, once the stream `after` has finished."""
 
     def allocate(self, nbytes: int, ordinal: int) -> tuple[object, int]:
         """An owner and its address, for arrays whose library lends no allocator."""

@@ -1,6 +1,10 @@
 """The CPU back end: LLVM vector code, generated at first use. Planning imports no compiler. See docs/cpu.md."""
 
 import ctypes
+import functools
+import statistics
+import timeit
+from collections.abc import Callable, Sequence
 
 from haloconv._backends import Program
 from haloconv._backends.cpu.choices import Plain, Tiled
@@ -30,6 +34,13 @@ def build(choice: Plain | Tiled, ordinal: int) -> Program:
     from haloconv._backends.cpu import program
 
     return program.build_plain(choice) if isinstance(choice, Plain) else program.build_tiled(choice)
+
+
+def measure(runs: Sequence[Callable[[int], None]], expected_seconds: float, ordinal: int, after: int) -> list[float]:
+    calls = max(1, min(100, int(5e-3 / expected_seconds)))
+    timers = [timeit.Timer(functools.partial(run, 0)) for run in runs]
+    rounds = [[timer.timeit(calls) / calls for timer in timers] for _ in range(5)]
+    return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
 
 def allocate(nbytes: int, ordinal: int) -> tuple[object, int]:

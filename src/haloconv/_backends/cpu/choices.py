@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from haloconv._backends.cpu.machine import Target
 from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling
@@ -73,6 +73,10 @@ class Choice(ABC):
     def workspace_bytes(self) -> int:
         return 0
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {}
+
     def _split(self) -> str:
         return f"{self.tasks} task{'s' * (self.tasks > 1)} on at most {self.threads} thread{'s' * (self.threads > 1)}"
 
@@ -115,6 +119,10 @@ class Tiled(Choice):
     @property
     def workspace_bytes(self) -> int:
         return self.threads * self.tiling.scratch_bytes + LINE_BYTES  # the caller's memory may start anywhere
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"positions": list(self.tiling.tile), "filters": self.tiling.tile_filters}
 
     def _copy_cycles(self, rows: int, columns: int) -> float:
         return rows * (_ROW_CYCLES + _COPY_CYCLES * ceil_div(columns, self.tiling.micro.lanes))

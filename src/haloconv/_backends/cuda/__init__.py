@@ -1,6 +1,6 @@
 """The CUDA back end. Planning is pure; only `driver.py`, `compiler.py` and `program.py` need NVIDIA's packages."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -46,12 +46,15 @@ def device_count() -> int:
 
 def versions() -> dict[str, str]:
     """Each part's version, or what to install."""
-    found = {}
-    for name, ask in ("CUDA driver", lambda: _driver().toolchain()), ("NVRTC", lambda: {"NVRTC": compiler.version()}):
-        try:
-            found |= ask()  # type: ignore[no-untyped-call]
-        except BackendError as error:
-            found[name] = str(error)
+    found: dict[str, str] = {}
+    try:
+        found |= _driver().toolchain()
+    except BackendError as error:
+        found["CUDA driver"] = str(error)
+    try:
+        found["NVRTC"] = compiler.version()
+    except BackendError as error:
+        found["NVRTC"] = str(error)
     return found
 
 
@@ -64,6 +67,12 @@ def build(choice: CudaChoice[Any], ordinal: int) -> Program:
     from haloconv._backends.cuda.program import CudaProgram
 
     return CudaProgram(choice, ordinal)
+
+
+def measure(runs: Sequence[Callable[[int], None]], expected_seconds: float, ordinal: int, after: int) -> list[float]:
+    from haloconv._backends.cuda import timer
+
+    return timer.measure(runs, expected_seconds, ordinal, after)
 
 
 def allocate(nbytes: int, ordinal: int) -> tuple[object, int]:

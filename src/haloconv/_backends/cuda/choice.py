@@ -2,8 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, TypeVar
 
 from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.pack import Packing
@@ -11,14 +11,6 @@ from haloconv._backends.cuda.target import Target
 from haloconv._problem import Problem
 
 Config = TypeVar("Config")
-
-LAUNCH_SECONDS = 0.9e-6  # from one kernel's end to the next one's start, in a graph
-
-
-def memory_seconds(problem: Problem, target: Target) -> float:
-    """The floor that device memory sets, at the 90% of its rated speed that a copy reaches."""
-    nbytes = problem.least_bytes
-    return nbytes / (0.9 * target.memory_bytes_per_second) * (0.55 if nbytes < 0.6 * target.l2_bytes else 1)
 
 
 @dataclass(frozen=True)
@@ -62,6 +54,11 @@ class CudaChoice(ABC, Generic[Config]):
     @property
     def workspace_bytes(self) -> int:
         return 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        fields = asdict(self.config) if self.config else {}  # type: ignore[call-overload]
+        return dict(fields.pop("shape", {}), **fields)
 
     def explain(self) -> dict[str, str]:
         channels, rows, columns, depth = self.tile

@@ -5,19 +5,34 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from haloconv._backends.cuda import geometry, params
-from haloconv._backends.cuda.choice import LAUNCH_SECONDS, CudaChoice, memory_seconds
+from haloconv._backends.cuda import cost, geometry, params
+from haloconv._backends.cuda.choice import CudaChoice
 from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.source import stub
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Problem, ceil_div
 
 _THREADS = 128
-_PIXEL_BLOCKS = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8), (4, 8))  # rows, columns
+# A thread's rows and columns. With one column, a warp's stores are adjacent even where they cannot be wide.
+_PIXEL_BLOCKS = ((1, 1), (4, 1), (8, 1), (1, 2), (2, 2), (4, 2), (1, 4), (2, 4), (4, 4), (1, 8), (2, 8), (4, 8))
 _MOST_FILTER_BYTES = 48 * 1024
 _MOST_UNROLLED = 1600  # products in a thread's loop; more compile slowly and spill from the instruction cache
 _MOST_WINDOW = 16
 _MOST_REGISTERS = 168
+
+# The cost model's constants: see `cost.py`.
+ISSUE_CYCLES = 1.43  # for an instruction
+LOAD_INSTRUCTIONS = 7.24
+SETUP_INSTRUCTIONS = 113.0
+STAGING_INSTRUCTIONS = 23.6  # to bring one weight to shared memory
+LINE_CYCLES = 0.684  # for each cache line that a load touches
+STAGING_LATENCY = 441.0
+STEP_LATENCY = 379.0
+ALONE_CYCLES = 3.95  # for an instruction of a warp that waits on nothing but itself
+SHARPNESS = 3.2
+MEMORY_FACTOR = 1.2
+L2_FACTOR = 0.607
+STORE_FACTOR = 1.93
 
 
 @dataclass(frozen=True)
@@ -105,16 +120,46 @@ class DirectChoice(CudaChoice[DirectConfig]):
         pixel_tiles = ceil_div(problem.batch * rows * columns, _THREADS // config.channel_threads)
         return channel_tiles, columns, rows, channel_tiles * pixel_tiles
 
+    @property
+    def _output_run(self) -> int:
+        config, channels_last = self.config, geometry.is_channels_last(self.problem.output)
+        return params.output_run(replace(self.problem, groups=1), config.channels if channels_last else config.columns)
+
     def _estimate_seconds(self) -> float:
-        problem, target, (rows, columns, loads) = self.problem, self.target, self._window
-        steps = problem.in_channels // self._filter_channels
-        converted = rows * columns * (self._input_run if self._along_channels else 1) * (problem.input.item_bytes == 2)
-        step = self._products + converted + 6 * rows * loads + problem.taps * self._filter_channels
-        thread = steps * step + 4 * self._sums + 100 + 15 * self._filter_bytes / 4 / _THREADS
+        problem, target, config, (rows, columns, loads) = self.problem, self.target, self.config, self._window
+        steps, item_bytes = problem.in_channels // self._filter_channels, problem.input.item_bytes
+        converted = rows * columns * (self._input_run if self._along_channels else 1) * (item_bytes == 2)
+        step = self._products + converted + LOAD_INSTRUCTIONS * rows * loads + problem.taps * self._filter_channels
+        staged = self._filter_bytes / 4 / _THREADS
+        thread = (
+            steps * step + self._sums * (1 + 4 / self._output_run) + SETUP_INSTRUCTIONS + STAGING_INSTRUCTIONS * staged
+        )
         blocks = ceil_div(self._grid[3], target.multiprocessors)
-        latency = ceil_div(blocks, 512 // self._registers) * (900 + 500 * steps) + thread
-        cycles = blocks * _THREADS * thread / target.fma_per_cycle + latency
-        return LAUNCH_SECONDS + max(cycles / target.clock_hz, memory_seconds(problem, target))
+        issue = blocks * _THREADS * thread / target.fma_per_cycle * ISSUE_CYCLES
+        waits = STAGING_LATENCY * ceil_div(int(staged) + 1, 8) + STEP_LATENCY * steps
+        latency = ceil_div(blocks, 512 // self._registers) * (waits + thread * ALONE_CYCLES)
+
+        # How a warp lies in memory: lanes across the channels, and the bytes from one lane's pixels to the next one's.
+        across = config.channel_threads if geometry.is_channels_last(problem.output) else 1
+        apart = config.columns * problem.axes[1].stride * abs(problem.input.strides[-1]) * item_bytes
+        used = self.tile[0] * problem.in_channels / problem.out_channels * item_bytes if self._along_channels else apart
+        used = max(used, problem.in_channels * item_bytes * self._along_channels)
+        lines = (
+            max(32 / across * min(apart / 128, max(used / 128, 1)), 1)
+            + (not self._along_channels) * 32 / self._grid[1] / 2
+        )
+        cache = blocks * _THREADS / 32 * steps * rows * loads * lines * LINE_CYCLES
+        held, lanes = (config.channels, config.columns), (across, 32 // across)
+        cache += STORE_FACTOR * cost.store_cycles(
+            problem, problem.output.size / min(self._grid[3], target.multiprocessors), self._output_run, held, lanes
+        )
+        # Each tile of channels reads all of its groups' input, in whole sectors.
+        passes = max(problem.out_channels / self.tile[0], 32 / used if self._along_channels and used < apart else 1, 1)
+        traffic = cost.l2_cycles(
+            passes * problem.input.size * item_bytes / target.multiprocessors, target, self._grid[3]
+        )
+        times = (issue, latency, cache, traffic * L2_FACTOR, cost.memory_cycles(problem, target) * MEMORY_FACTOR)
+        return cost.seconds(cost.overlapped(*times, sharpness=SHARPNESS), target)
 
     def _describe_launch(self) -> Launch:
         problem, config = self.problem, self.config
@@ -135,7 +180,7 @@ class DirectChoice(CudaChoice[DirectConfig]):
             "LEAD": self._lead,
             "CHANNELS_LAST_OUTPUT": channels_last,
             "DENSE_PLANES": False,
-            "OUTPUT_RUN": params.output_run(ungrouped, config.channels if channels_last else config.columns),
+            "OUTPUT_RUN": self._output_run,
         }
         *divisors, blocks = self._grid
         values = params.problem_values(ungrouped, large)

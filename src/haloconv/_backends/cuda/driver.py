@@ -1,6 +1,7 @@
 """The CUDA driver: cards, contexts and memory. Importing this module needs `cuda-bindings`."""
 
 import contextlib
+import ctypes
 import functools
 import weakref
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ try:
 except ImportError as error:
     raise BackendError(f"the package cuda-bindings is missing: {INSTALL_HINT}") from error
 
-__all__ = ["checked", "context", "cu", "current", "device_count", "target", "toolchain"]
+__all__ = ["checked", "context", "cu", "current", "device_count", "entry_point", "target", "toolchain"]
 
 _OLDEST_CAPABILITY = 75
 
@@ -38,6 +39,13 @@ def device_count() -> int:
     except (RuntimeError, OSError) as error:
         raise BackendError("no CUDA card answers: install NVIDIA's driver, version 525 or later") from error
     return int(checked(cu.cuDeviceGetCount()))
+
+
+def entry_point(name: str, blocks: bool = False) -> Any:
+    """A driver function for ctypes, as CUDA 12.0 has it. One that can block releases the GIL."""
+    device_count()
+    address = checked(cu.cuGetProcAddress(name.encode(), 12000, 0))
+    return (ctypes.CFUNCTYPE if blocks else ctypes.PYFUNCTYPE)(ctypes.c_int)(int(address))
 
 
 @functools.cache

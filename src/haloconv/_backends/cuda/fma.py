@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from haloconv._backends.cuda import params
-from haloconv._backends.cuda.choice import LAUNCH_SECONDS, CudaChoice, memory_seconds
+from haloconv._backends.cuda import cost, geometry, params
+from haloconv._backends.cuda.choice import CudaChoice
 from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.source import stub
 from haloconv._backends.cuda.target import Target
-from haloconv._problem import Problem, ceil_div, round_up
+from haloconv._problem import Problem, ceil_div
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class FmaConfig:
 
 
 _CONFIGS = (
-    FmaConfig(256, 128, 16, 4, 4, 2, 1),
-    FmaConfig(128, 128, 16, 4, 4, 2, 2),
+    FmaConfig(256, 64, 8, 4, 4, 2, 2),
     FmaConfig(128, 128, 8, 4, 4, 2, 2),
     FmaConfig(128, 128, 16, 4, 2, 2, 2),
     FmaConfig(64, 128, 16, 4, 2, 2, 3),
@@ -46,6 +45,15 @@ _CONFIGS = (
     FmaConfig(8, 256, 4, 2, 1, 1, 4),
     FmaConfig(4, 256, 4, 1, 1, 1, 8),
 )
+
+# The cost model's constants: see `cost.py`.
+ISSUE_CYCLES = 0.952  # for an instruction
+GATHER_INSTRUCTIONS = 16.5  # for an element of a patch
+SETUP_INSTRUCTIONS = 230.0
+STEP_LATENCY = 603.0
+ALONE_CYCLES = 0.455  # for an instruction of a warp that waits on nothing but itself
+SHARPNESS = 1.31
+SCATTERED_CYCLES = 1.4  # for an element that has a cache line to itself
 
 
 class FmaChoice(CudaChoice[FmaConfig]):
@@ -62,15 +70,20 @@ class FmaChoice(CudaChoice[FmaConfig]):
         problem, target, config = self.problem, self.target, self.config
         blocks = ceil_div(self._tiles[0] * self._tiles[1] * problem.groups, target.multiprocessors)
         steps = ceil_div(problem.terms, config.terms)
-        # Instructions of one thread: products, reads of shared memory, and gathering at about 10 an element.
+        depth = steps * config.terms
         reads = 4 * (config.channel_quads + config.pixel_quads)
-        gather = (10 * config.pixels + 3 * config.channels) / config.threads
-        thread = round_up(problem.terms, config.terms) * (config.thread_outputs + reads + gather)
-        thread += 6 * config.thread_outputs + 100
-        throughput = blocks * config.threads * thread / target.fma_per_cycle
-        latency = ceil_div(blocks, config.resident) * (max(steps * 600, 1.5 * thread) + 600)
-        busy = max(throughput, latency) / target.clock_hz
-        return LAUNCH_SECONDS + max(busy, memory_seconds(problem, target))
+        gather = GATHER_INSTRUCTIONS * (config.pixels + config.channels / 3) / config.threads
+        thread = depth * (config.thread_outputs + reads + gather) + 6 * config.thread_outputs + SETUP_INSTRUCTIONS
+        issue = blocks * config.threads * thread / target.fma_per_cycle * ISSUE_CYCLES
+        latency = ceil_div(blocks, config.resident) * (steps * STEP_LATENCY + thread * ALONE_CYCLES)
+        run = params.epilogue_run(problem, 4, 4)
+        outputs = blocks * min(config.channels, problem.out_channels) * config.pixels
+        cache = cost.store_cycles(problem, outputs, run, (4, 4), (config.channel_lanes, 32 // config.channel_lanes))
+        if geometry.is_channels_last(problem.input):
+            cache += blocks * config.pixels * problem.terms / min(problem.in_channels, 16) * SCATTERED_CYCLES
+        return cost.seconds(
+            cost.overlapped(issue, latency, cache, cost.memory_cycles(problem, target), sharpness=SHARPNESS), target
+        )
 
     def _describe_launch(self) -> Launch:
         problem, config = self.problem, self.config

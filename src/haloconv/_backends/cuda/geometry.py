@@ -93,7 +93,7 @@ def is_channels_last(operand: Operand) -> bool:
 
 
 def widest_run(operand: Operand, axis: int, most: int = 8, length: int | None = None) -> int:
-    """How many elements along an axis one aligned access may take. `length` is that of a part of it, such as a group."""
+    """The elements along an axis that one aligned access may take. `length` is that of a part, such as a group."""
     axis %= len(operand.shape)
     if operand.strides[axis] != 1:
         return 1

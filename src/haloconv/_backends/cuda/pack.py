@@ -1,11 +1,11 @@
-"""The packed filter: channels-last, padded to 16 bytes, and in the tensor cores' type. It suits every tile."""
+"""The packed filter: channels-last, padded to a product's 32 bytes, and in the tensor cores' type."""
 
 import math
 from dataclasses import dataclass
 
 from haloconv._backends.cuda import geometry, params
 from haloconv._backends.cuda.launch import Launch
-from haloconv._backends.cuda.source import stub
+from haloconv._backends.cuda.source import Setting, stub
 from haloconv._problem import Axis, Operand, Problem, ceil_div
 
 _THREADS = 128
@@ -28,7 +28,7 @@ class Packing:
 
     @property
     def tap_bytes(self) -> int:
-        return 16 * ceil_div(self.channels, self.unit_channels)
+        return 32 * ceil_div(self.channels, 2 * self.unit_channels)
 
     @property
     def plane_bytes(self) -> int:
@@ -50,13 +50,14 @@ class Packing:
         wide = (
             matrix is not None
             and self.taps <= _MOST_THREAD_TAPS
-            and self.channels % self.unit_channels == 0
+            and self.channels % (2 * self.unit_channels) == 0
             and geometry.widest_run(matrix, 1) >= min(16 // weight.item_bytes, self.unit_channels)
         )
         thread_taps = math.prod(weight.shape[2:]) if wide else 1
         tasks = self.plane_bytes // 16 // thread_taps
         large = params.is_large(problem, tasks)
-        settings = params.problem_settings(problem, large) | {
+        settings: dict[str, Setting] = {
+            **params.problem_settings(problem, large),
             "Operand": self.operand,
             "PLANES": self.planes,
             "THREADS": _THREADS,

@@ -1,5 +1,6 @@
 """The settings and run-time values that every kernel shares. `kernels/geometry.cuh` is the other side."""
 
+import functools
 import math
 import struct
 
@@ -75,18 +76,31 @@ def output_run(problem: Problem, most: int = 8) -> int:
     return min(geometry.widest_run(image, -1, most) for image in _written(problem))
 
 
+def _dense_planes(problem: Problem) -> list[Operand]:
+    """Output and residual with each image as one row, if memory allows it for both."""
+    rows = [row for image in _written(problem) if (row := geometry.with_one_row(image))]
+    usable = problem.axes[-1].out_size > 1 and math.prod(problem.output.shape[2:]) < 2**31
+    return rows if usable and len(rows) == len(_written(problem)) else []
+
+
+@functools.lru_cache(maxsize=64)
+def epilogue_run(problem: Problem, channels: int, pixels: int) -> int:
+    """The run of `register_epilogue.cuh`, where a thread holds `channels` x `pixels` outputs."""
+    if geometry.is_channels_last(problem.output):
+        return output_run(problem, channels)
+    runs = [geometry.widest_run(row, -1, pixels) for row in _dense_planes(problem)]
+    return min(runs) if runs else output_run(problem, pixels)
+
+
 def register_epilogue_settings(problem: Problem, channels: int, pixels: int) -> dict[str, Setting]:
-    """For `register_epilogue.cuh`, where a thread holds `channels` x `pixels` outputs."""
-    channels_last = geometry.is_channels_last(problem.output)
-    rows = [geometry.with_one_row(image) for image in _written(problem)]
-    dense = all(rows) and problem.axes[-1].out_size > 1 and math.prod(problem.output.shape[2:]) < 2**31
-    if dense and not channels_last:
-        run = min(geometry.widest_run(row, -1, pixels) for row in rows if row)
-    else:
-        run = output_run(problem, channels if channels_last else pixels)
-    return {"CHANNELS_LAST_OUTPUT": channels_last, "DENSE_PLANES": dense, "OUTPUT_RUN": run}
+    return {
+        "CHANNELS_LAST_OUTPUT": geometry.is_channels_last(problem.output),
+        "DENSE_PLANES": bool(_dense_planes(problem)),
+        "OUTPUT_RUN": epilogue_run(problem, channels, pixels),
+    }
 
 
+@functools.lru_cache(maxsize=64)
 def matrix_settings(problem: Problem, term_run: int, pixel_run: int) -> dict[str, Setting]:
     """For `matrices.cuh`: the order of terms, and the direction and width of loads, up to the given runs."""
     input, weight = problem.input, problem.weight

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from haloconv._backends.cuda import params
-from haloconv._backends.cuda.choice import LAUNCH_SECONDS, CudaChoice
+from haloconv._backends.cuda import cost, params
+from haloconv._backends.cuda.choice import CudaChoice
 from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.source import stub
 from haloconv._backends.cuda.target import Target
@@ -20,8 +20,8 @@ class PlainChoice(CudaChoice[None]):
         return 1, 1, _THREADS, 1
 
     def _estimate_seconds(self) -> float:
-        rate = self.target.multiprocessors * self.target.fma_per_cycle * self.target.clock_hz
-        return LAUNCH_SECONDS + self.problem.flops / 2 * _INSTRUCTIONS_PER_TERM / rate
+        lanes = self.target.multiprocessors * self.target.fma_per_cycle
+        return cost.seconds(self.problem.flops / 2 * _INSTRUCTIONS_PER_TERM / lanes, self.target)
 
     def _describe_launch(self) -> Launch:
         problem = self.problem

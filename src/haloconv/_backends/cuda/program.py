@@ -14,7 +14,13 @@ from haloconv._backends.cuda.launch import MAP_BYTES, POINTERS, Launch, TensorMa
 
 _ADDRESSES = struct.Struct(f"{len(POINTERS)}Q")
 _MAP_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32", "tf32": "TFLOAT32"}
-_SWIZZLES = {0: "NONE", 16: "NONE", 32: "32B", 64: "64B", 128: "128B"}
+_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
+
+
+# The calls that every launch makes go through ctypes with ready arguments, at a third of the bindings' cost.
+_LAUNCH = driver.entry_point("cuLaunchKernelEx", blocks=True)
+_GET_CONTEXT = driver.entry_point("cuCtxGetCurrent")
+_REPLACE_ADDRESS = driver.entry_point("cuTensorMapReplaceAddress")
 
 
 @functools.cache  # modules stay loaded, as a captured graph may hold their kernels
@@ -52,6 +58,8 @@ class Kernel:
         self._launch, self._ordinal = launch, ordinal
         self._function = _function(launch.name, launch.stub, ordinal)
         self._context = int(driver.context(ordinal))
+        self._current = ctypes.c_void_p()
+        self._current_reference = ctypes.byref(self._current)
         self._lock = threading.Lock()  # the driver copies the parameter during the launch, so one buffer serves
 
         blank = launch.blank_parameter
@@ -65,7 +73,7 @@ class Kernel:
 
         # Slots for maps that a kernel does not use repeat the first one.
         self._maps = [
-            (POINTERS.index(view.pointer), view, cu.CUtensorMap(_ptr=self._parameter + MAP_BYTES * i))
+            (POINTERS.index(view.pointer), view, ctypes.c_void_p(self._parameter + MAP_BYTES * i))
             for i, view in enumerate(launch.maps)
             if view not in launch.maps[:i]
         ]
@@ -78,29 +86,35 @@ class Kernel:
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
+        handles = (ctypes.c_void_p(config.getPtr()), ctypes.c_void_p(int(self._function)))
+        self._launch_now = functools.partial(_LAUNCH, *handles, ctypes.byref(self._parameter_list), None)
 
     def _point_at(self, addresses: tuple[int, ...]) -> None:
         before, self._addresses = self._addresses, ()
         for i, view, encoded in self._maps:
             if not before:
-                ctypes.memmove(encoded.getPtr(), _encode(view, addresses[i]), MAP_BYTES)
-            elif addresses[i] != before[i]:
-                checked(cu.cuTensorMapReplaceAddress(encoded, addresses[i]))
+                ctypes.memmove(encoded, _encode(view, addresses[i]), MAP_BYTES)
+            elif addresses[i] != before[i] and (status := _REPLACE_ADDRESS(encoded, ctypes.c_void_p(addresses[i]))):
+                checked((cu.CUresult(status),))
         _ADDRESSES.pack_into(self._buffer, self._start + self._launch.pointers_offset, *addresses)
         self._addresses = addresses
 
+    def _launch_here(self, addresses: tuple[int, ...], stream: int) -> None:
+        if addresses != self._addresses:
+            self._point_at(addresses)
+        if stream != self._stream:
+            self._config.hStream, self._stream = cu.CUstream(stream), stream
+        if status := self._launch_now():
+            checked((cu.CUresult(status),))
+
     def __call__(self, addresses: tuple[int, ...], stream: int) -> None:
-        if int(cu.cuCtxGetCurrent()[1]) != self._context:
-            with driver.current(self._ordinal):
-                return self(addresses, stream)
         with self._lock:
-            if addresses != self._addresses:
-                self._point_at(addresses)
-            if stream != self._stream:
-                self._config.hStream, self._stream = cu.CUstream(stream), stream
-            result = cu.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._parameter_list), 0)
-        if result[0]:
-            checked(result)
+            _GET_CONTEXT(self._current_reference)
+            if self._current.value == self._context:
+                self._launch_here(addresses, stream)
+            else:
+                with driver.current(self._ordinal):
+                    self._launch_here(addresses, stream)
 
 
 class CudaProgram:

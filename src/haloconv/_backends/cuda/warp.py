@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from haloconv._backends.cuda import geometry, params
-from haloconv._backends.cuda.choice import LAUNCH_SECONDS, CudaChoice, memory_seconds
+from haloconv._backends.cuda import cost, geometry, params
+from haloconv._backends.cuda.choice import CudaChoice
 from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.operands import operand_type, why_no_tensor_cores
 from haloconv._backends.cuda.source import Setting, stub
@@ -14,6 +14,25 @@ from haloconv._problem import Axis, Problem, ceil_div, round_up
 
 _TILES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8))  # fragments, octets
 _LEAST_WARPS = 4
+
+# The cost model's constants: see `cost.py`.
+LOAD_INSTRUCTIONS = 2.28
+WINDOW_INSTRUCTIONS = 1.79  # more for a load from a padded window
+TERM_INSTRUCTIONS = 1.71  # to take a term's number apart
+SPLIT_INSTRUCTIONS = 5.0  # to split a float32
+PRODUCT_INSTRUCTIONS = 0.86  # as many as issue while the tensor cores work on one
+SETUP_INSTRUCTIONS = 162.0
+LINE_CYCLES = 0.517  # for each cache line that a load touches
+SCALAR_LINES = 0.98  # a load of one element from each line counts for so much of that
+LOAD_LATENCY = 565.0
+ALONE_CYCLES = 5.8  # for an instruction of a warp that waits on nothing but itself
+JOIN_CYCLES = 30.0  # to add a fragment of another warp
+BLOCK_CYCLES = 78.0
+SHARPNESS = 1.57
+STORE_FACTOR = 0.707
+L2_FACTOR = 0.814
+REUSED_SHARE = 0.185  # of a patch's bytes that another tap has brought to the L1 cache
+FIXED_CYCLES = 1270.0
 
 
 @dataclass(frozen=True)
@@ -103,24 +122,52 @@ class WarpChoice(CudaChoice[WarpConfig]):
         most = min((limit - fixed) // step, 4)
         return max(most, 0) and ceil_div(self._steps, ceil_div(self._steps, most))
 
+    def _step_instructions(self) -> float:
+        problem, config, (filters, patches) = self.problem, self.config, self._step_loads
+        unit, planes = _unit_terms(problem), operand_type(problem)[1]
+        count = LOAD_INSTRUCTIONS * (filters + patches)
+        count += PRODUCT_INSTRUCTIONS * 2 * config.fragments * config.octets * (2 * planes - 1)
+        if problem.taps > 1:
+            count += TERM_INSTRUCTIONS * unit / (self._run("INPUT_RUN") if self._loads["INPUT_ALONG_TERMS"] else 1)
+        if any(axis.padded_size > axis.size for axis in problem.axes):
+            count += WINDOW_INSTRUCTIONS * patches
+        if problem.input.dtype == "float32":
+            count += (2 * config.fragments + config.octets) * unit * (SPLIT_INSTRUCTIONS if planes == 2 else 1)
+        return count
+
+    def _step_lines(self) -> float:
+        """A load takes 8 rows of the filter; of the input, 8 pixels if channels-last and otherwise 4 channels."""
+        problem, (filters, patches), item_bytes = self.problem, self._step_loads, self.problem.input.item_bytes
+        pixel_bytes = abs(problem.input.strides[-1]) * problem.axes[-1].stride * self._pixel_group * item_bytes
+        spanned = min(1 + 7 * pixel_bytes / 128, 8)
+        contiguous = self._loads["INPUT_ALONG_TERMS"] and problem.in_channels >= self.tile[3]
+        filter_lines = filters * min(1 + 14 * self.config.fragments * problem.terms * item_bytes / 128, 8)
+        patch_lines = patches * spanned * (1 if contiguous else 2 if self._loads["INPUT_ALONG_TERMS"] else 4)
+        return filter_lines + patch_lines * (SCALAR_LINES if self._run("INPUT_RUN") == 1 else 1)
+
     def _estimate_seconds(self) -> float:
         problem, target, config = self.problem, self.target, self.config
-        channels, _, pixels, depth = self.tile
-        filters, patches = self._step_loads
-        planes, (fixed, step) = operand_type(problem)[1], self._registers
-        products = 2 * config.fragments * config.octets * (2 * planes - 1)
-        converted = (2 * config.fragments + config.octets) * depth // 4 * (problem.input.dtype == "float32")
-        instructions = 4 * filters + (4 + 4 * (problem.taps > 1)) * patches + 4 * products + converted * planes**3
-        ending = 60 + 12 * config.fragments * config.octets
+        (channels, _, pixels, _), (fixed, step) = self.tile, self._registers
+        rounds, fragments = ceil_div(self._steps, self.batch_steps), config.fragments * config.octets
         blocks = ceil_div(self._blocks, target.multiprocessors)
+        warps, tiles = blocks * config.warps, blocks * config.warps / config.split
         resident = max(65536 // (32 * config.warps * (fixed + step * self.batch_steps)), 1)
-        step_bytes = depth * (channels * problem.weight.item_bytes + pixels * problem.input.item_bytes)
-        each = max(
-            (self._steps * instructions + ending) / 3, self._steps * max(step_bytes / 40, 4 * (filters + patches))
-        )
-        latency = ceil_div(blocks, resident) * (ceil_div(self._steps, self.batch_steps) * 500 + 400)
-        cycles = blocks * config.warps * each + latency + 2 * (self._steps * instructions + ending)
-        return LAUNCH_SECONDS + max(cycles / target.clock_hz, memory_seconds(problem, target))
+
+        held = (2 * config.fragments, 2 * self._pixel_group)
+        run = params.epilogue_run(problem, *held)
+        ending = 4 * fragments * (2 + 4 / run)
+        looping = rounds * self.batch_steps * self._step_instructions()
+        issue = (warps * (looping + SETUP_INSTRUCTIONS) + tiles * ending) / 4
+        channels = min(channels, problem.out_channels)
+        cache = warps * self._steps * self._step_lines() * LINE_CYCLES
+        cache += STORE_FACTOR * cost.store_cycles(problem, tiles * channels * pixels, run, held, (8, 4))
+        patch_bytes = pixels * problem.input.item_bytes * (REUSED_SHARE if problem.taps > 1 else 1)
+        filter_bytes = channels * problem.weight.item_bytes * min(tiles, self._tiles[0] * problem.groups)
+        traffic = cost.l2_cycles(problem.terms * (tiles * patch_bytes + filter_bytes), target, self._blocks) * L2_FACTOR
+        joining = JOIN_CYCLES * config.fragments * self._pixel_group * config.split * (config.split > 1)
+        latency = ceil_div(blocks, resident) * (rounds * LOAD_LATENCY + (looping + ending) * ALONE_CYCLES + joining)
+        busy = cost.overlapped(issue, cache, traffic, latency, cost.memory_cycles(problem, target), sharpness=SHARPNESS)
+        return cost.seconds(busy + FIXED_CYCLES + blocks * BLOCK_CYCLES, target)
 
     def explain(self) -> dict[str, str]:
         split = self.config.split

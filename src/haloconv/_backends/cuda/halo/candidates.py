@@ -14,7 +14,7 @@ from haloconv._backends.cuda.operands import why_no_tensor_cores
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Problem, ceil_div
 
-_SHORT_LIST = 8
+_SHORT_LIST = 12
 _MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
 _MOST_STAGES = 8
 _MOST_WORKSPACE = 32 * 2**20
@@ -22,7 +22,10 @@ _FILTER_STAGE_BYTES = 24 * 1024  # larger stages leave too few of them
 
 
 def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
-    for pixels in (256, 128, 64) if rows == 8 else (256, 224, 192, 176, 160, 128, 112, 96, 64, 32):
+    # In NCHW a box starts at a multiple of 16 bytes.
+    in_units = rows == 8 and not (access.along_channels and geometry.is_channels_last(access.problem.output))
+    step = 8 * 16 // access.problem.input.item_bytes if in_units else 16
+    for pixels in range(256, 31, -step):
         for pieces, channel_teams, team_channels in (1, 2, 64), (2, 1, 64), (1, 1, 64), (2, 1, 128), (1, 2, 128):
             if team_channels * pixels * access.planes <= 64 * 256 and (access.planes == 1 or team_channels == 64):
                 yield Shape(rows, pixels, pieces, channel_teams, team_channels, pixels)
@@ -33,7 +36,9 @@ def _mma_shapes(access: Access, rows: int) -> Iterator[Shape]:
         for team_pixels in 128, 64, 32:
             for teams in 8, 4:
                 pixels = teams // channel_teams * team_pixels
-                if 64 <= pixels <= 256 and team_channels * team_pixels * access.planes <= 64 * 64:
+                # Eight warps with 64 x 64 outputs each have no registers left to load their fragments ahead.
+                crowded = (teams, team_channels, team_pixels) == (8, 64, 64)
+                if 64 <= pixels <= 256 and team_channels * team_pixels * access.planes <= 64 * 64 and not crowded:
                     yield Shape(rows, pixels, 1, channel_teams, team_channels, team_pixels)
 
 
@@ -54,7 +59,7 @@ def _staging(access: Access, shape: Shape, budget: int) -> tuple[int, int] | Non
     wide_first = shape.piece_rows == 8 and not geometry.is_channels_last(output)
     least = 8 * 16 // output.item_bytes if wide_first else 16
     buffers = 2 if access.engine_store(shape) and not wide_first else 1
-    for pixels in range(shape.team_pixels, least - 1, -16):
+    for pixels in range(shape.team_pixels // least * least, 0, -least):
         if shape.team_pixels % pixels == 0 and buffers * pixels * pixel_bytes <= budget:
             return pixels, buffers
     return None
@@ -115,7 +120,8 @@ def _pixel_run(access: Access, shape: Shape, loader: str) -> int:
     if access.along_channels:
         return 1
     if loader == TRANSPOSING:  # along a row, wide runs would send their lanes' stores to the same banks
-        return (16 if shape.piece_rows == 8 else 4) // access.problem.input.item_bytes
+        narrow = shape.piece_rows == 1 or (access.problem.input.item_bytes, access.problem.axes[1].stride) == (4, 1)
+        return (4 if narrow else 16) // access.problem.input.item_bytes
     if loader == REGISTERS and shape.piece_rows == FLAT and reach(access.problem.axes[1]):
         return min(access.input_run, 2)  # rows are padded to whole runs, and the padding is multiplied too
     return access.input_run
@@ -135,11 +141,13 @@ def _layout(access: Access, shape: Shape, loader: str, row_bytes: int, resident:
 
 
 def _layouts(access: Access, tiling: Tiling) -> list[Layout]:
+    layouts: list[Layout] = []
     for loader in access.loaders(tiling):
-        tried = (_layout(access, tiling.shape, loader, size, count) for size in _row_sizes(access) for count in (1, 2))
-        if layouts := [layout for layout in tried if layout]:
-            return layouts
-    return []
+        # Threads can beat the copy engine only where it would mostly fill in zeros, or the arithmetic leaves them time.
+        if not layouts or access.planes == 2 or access.problem.in_channels < 2 * access.unit_channels:
+            tried = (_layout(access, tiling.shape, loader, size, n) for size in _row_sizes(access) for n in (1, 2))
+            layouts += filter(None, tried)
+    return layouts
 
 
 def _stream_k(layout: Layout) -> Layout | None:

@@ -91,14 +91,15 @@ class HaloChoice(CudaChoice[HaloConfig]):
         if not access.has_engine:
             return ()
         filter_bytes, tap_bytes, plane_bytes = self._filter_strides
-        sizes = (problem.in_channels, problem.out_channels, problem.taps, problem.groups, access.planes)
+        channels = tap_bytes // access.operand_bytes if self.packing else problem.in_channels
+        sizes = (channels, problem.out_channels, problem.taps, problem.groups, access.planes)
         strides = (filter_bytes, tap_bytes, problem.out_channels * filter_bytes, plane_bytes)
         filter_map = input_map = output_map = TensorMap(
             "weight",
             "float32" if self.packing and access.operand == "tf32" else access.operand,
             sizes,
             tuple(stride if size > 1 else 16 for stride, size in zip(strides, sizes[1:], strict=True)),
-            (layout.chunk_channels, shape.channels, config.stage_taps, 1, access.planes),
+            (layout.chunk_channels, layout.filter_rows, config.stage_taps, 1, access.planes),
             config.row_bytes,
         )
         if config.loader == ENGINE:
@@ -115,7 +116,8 @@ class HaloChoice(CudaChoice[HaloConfig]):
             output, line = problem.output, layout.line_bytes // problem.output.item_bytes
             box = (line, shape.rows, config.pass_pixels // shape.rows)
             box = box if geometry.is_channels_last(output) else (layout.pass_channels, shape.rows, line)
-            output_map = _image_map("output", output, problem.groups, output.dtype, box, layout.line_bytes)
+            swizzle_bytes = layout.line_bytes if layout.line_bytes in (32, 64, 128) else 0
+            output_map = _image_map("output", output, problem.groups, output.dtype, box, swizzle_bytes)
         return filter_map, input_map, output_map
 
     def _settings(self) -> dict[str, Setting]:
@@ -149,6 +151,7 @@ class HaloChoice(CudaChoice[HaloConfig]):
             "STAGE_TAPS": config.stage_taps,
             "HALO_STAGES": config.halo_stages,
             "HALO_BYTES": layout.halo_bytes,
+            "FILTER_ROWS": layout.filter_rows,
             "FILTER_STAGES": config.filter_stages,
             "FILTER_BYTES": layout.filter_bytes,
             "STAGING_OFFSET": layout.staging_offset,

@@ -61,8 +61,15 @@ class Layout:
         return self.access.planes * self.config.shape.pieces * round_up(slots * self.config.row_bytes, 1024)
 
     @property
+    def filter_rows(self) -> int:
+        channels = self.config.shape.channels
+        return min(channels, round_up(self.access.problem.out_channels, 8)) if self.access.has_engine else channels
+
+    @functools.cached_property
     def filter_bytes(self) -> int:
-        return self.access.planes * self.config.stage_taps * self.config.shape.channels * self.config.row_bytes
+        """The last tap has room for all the rows that the tensor cores read."""
+        rows = (self.access.planes * self.config.stage_taps - 1) * self.filter_rows + self.config.shape.channels
+        return round_up(rows * self.config.row_bytes, 1024)
 
     @property
     def team_warps(self) -> int:
@@ -75,14 +82,10 @@ class Layout:
     @property
     def line_bytes(self) -> int:
         """The width of a staging slab: as much as divides a pass, up to the widest swizzle."""
-        output = self.access.problem.output
-        along = (
-            self.pass_channels
-            if geometry.is_channels_last(output)
-            else self.config.pass_pixels // self.config.shape.rows
-        )
-        bits = along * output.item_bytes | 128
-        return bits & -bits
+        output, rows = self.access.problem.output, self.config.shape.rows
+        channels_last = geometry.is_channels_last(output)
+        nbytes = (self.pass_channels if channels_last else self.config.pass_pixels // rows) * output.item_bytes
+        return nbytes if rows == 8 and nbytes < 128 else math.gcd(nbytes, 128)
 
     @property
     def staging_bytes(self) -> int:
@@ -163,12 +166,10 @@ class Layout:
     @property
     def lane_runs(self) -> int:
         """Neighbouring lanes that take neighbouring runs. Few suit the banks, and many a line of global memory."""
-        run_bytes = self.config.pixel_run * self.access.problem.input.item_bytes
         if self.access.along_channels:
             return 1
-        return (
-            32 if self.config.pixel_run <= 2 else 128 // run_bytes if self.config.loader == ASYNC else 64 // run_bytes
-        )
+        run, together = self.config.pixel_run, 128 if self.config.loader == ASYNC else 64
+        return 32 if run <= 2 else together // (run * self.access.problem.input.item_bytes)
 
     @functools.cached_property
     def tasks(self) -> int:

@@ -1,66 +1,194 @@
-"""The halo kernel's cycle model."""
+"""The halo kernel's cost model. Its constants are as `../cost.py` describes."""
 
-from haloconv._backends.cuda.choice import LAUNCH_SECONDS, memory_seconds
+from haloconv._backends.cuda import cost, geometry
 from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.config import Layout
-from haloconv._backends.cuda.halo.tiling import Tiling
+from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
 from haloconv._problem import ceil_div
 
-_L2_BYTES_PER_CYCLE = 28  # for one multiprocessor, while all are loading
-_LOAD_LATENCY = 900
+# The main loop.
+WGMMA_FACTOR = 1.01  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
+MMA_FACTOR = 2.55
+SHARED_FACTOR = 0.314  # over the time of moving 128 bytes a cycle through shared memory
+MMA_SHARED_FACTOR = 1.64
+FEW_WARPS_FACTOR = 0.0905  # more, with only one warp to each scheduler
+STEP_CYCLES = 38.2  # that a team loses between two steps, which another team can use
+SPLIT_CYCLES = 6.0  # the same for each sum of a thread, where float32 is split
+CONTENTION_CYCLES = 0.0247  # for each byte that threads store beside the tensor cores' reads
+PRODUCT_LATENCY = 56.8  # from one wgmma to the next on the same sums
+# Loading.
+LOAD_LATENCY = 1040.0
+ROW_CYCLES = 1.32  # of the copy engine
+ZERO_ROW_CYCLES = 1.88  # more for a row that reaches outside its array
+RAW_STAGE_CYCLES = 390.0
+TRANSPOSE_CYCLES = 0.923  # for a load or store of a transposing thread
+BATCH_LATENCY = 397.0  # of loads to registers
+TASK_CYCLES = 7.9  # for a load or store of a thread, as other warps share its scheduler
+SPLIT_LOAD_CYCLES = 8.0  # to split a float32
+LINE_CYCLES = 2.04  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 2.14
+ASYNC_CYCLES = 61.2  # for a copy of a thread
+ASYNC_LINE_CYCLES = 1.55
+SEEK_CYCLES = 37.2  # for a task, once a tile
+FILTER_COPY_CYCLES = 7.45  # for a copy of the warp that loads the filter without the engine
+# The epilogue.
+TILE_CYCLES = 1000.0
+PASS_CYCLES = 84.8
+STAGING_CYCLES = 8.39  # for a sum of a thread
+THREAD_STORE_CYCLES = 52.9  # for a store of a thread
+STORE_ROW_CYCLES = 1.02  # of the copy engine
+HIDDEN_SHARE = 0.382  # of the epilogue that does not hold up the loaders
+# The launch.
+START_CYCLES = 370.0
+CROWDED_CYCLES = 211.0  # more where a block cannot start beside its predecessor's
+FILL_SHARE = 0.675  # of a chunk's loading, before the first products
+HAND_ON_CYCLES = 3110.0
+COLLECT_CYCLES = 126.0  # for each block that helps with a tile
+COLLECT_BYTE_CYCLES = 0.0316
+PACK_CYCLES = 4570.0
+PACK_FACTOR = 1.52  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.96
+TILE_SHARPNESS = 2.15
+MEMORY_SHARPNESS = 3.21
+L2_FACTOR = 0.451
+MEMORY_FACTOR = 1.01
 
 
-def product_cycles(access: Access, tiling: Tiling) -> float:
-    """For one tap and 32 bytes of channels: the tensor cores, or shared memory if it cannot feed them."""
-    shape = tiling.shape
-    tensor = shape.channels * shape.pixels * 16 / access.target.tensor_fma_per_cycle
+def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
+    """For one tap and 32 bytes of channels: the time of the tensor cores, and that of feeding them."""
+    shape, products = tiling.shape, 2 * access.planes - 1
+    tensor = products * shape.channels * shape.pixels * 16 / access.target.tensor_fma_per_cycle
     if access.kernel == "wgmma":
         reads = shape.channels * shape.pixels / 64 * (32 + 2048 / shape.team_pixels)
-    else:
-        reads = shape.teams * 32 * (shape.team_channels + shape.team_pixels)
-    return max(tensor + 0.1 * reads / 128, 1.15 * reads / 128) * (3 if access.planes == 2 else 1)
+        return tensor * WGMMA_FACTOR, products * reads / 128 * SHARED_FACTOR
+    reads = shape.teams * 32 * (shape.team_channels + shape.team_pixels)
+    tensor *= (MMA_FACTOR if access.target.capability >= 90 else 1.1) + FEW_WARPS_FACTOR * (shape.teams < 8)
+    return tensor, products * reads / 128 * MMA_SHARED_FACTOR
+
+
+def _input_bytes(access: Access, tiling: Tiling) -> float:
+    """What a tile loads of each channel."""
+    return tiling.shape.pieces * tiling.piece_slots * access.problem.input.item_bytes
 
 
 def rough_cycles(access: Access, tiling: Tiling) -> float:
     """Enough to short-list shapes, before their pipelines are laid out."""
-    problem, shape = access.problem, tiling.shape
+    problem, target, shape = access.problem, access.target, tiling.shape
     depth = ceil_div(problem.in_channels * access.operand_bytes, 32)
-    halo = shape.pieces * tiling.piece_slots * 32 * problem.input.item_bytes / access.operand_bytes
-    traffic = (halo + problem.taps * shape.channels * 32 * access.planes) / _L2_BYTES_PER_CYCLE
-    if access.loaders(tiling)[0] == REGISTERS:
-        traffic += halo / 12
-    tile = (
-        depth * ((problem.taps * product_cycles(access, tiling)) ** 4 + traffic**4) ** 0.25
-        + shape.channels * shape.pixels / 32
-        + 300
-    )
-    waves = tiling.tiles / access.target.multiprocessors
-    shared = max(waves, 0.25) * tile + 4000 + shape.channels * shape.pixels / 4
-    return min(ceil_div(tiling.tiles, access.target.multiprocessors) * tile, shared)
+    halo = _input_bytes(access, tiling) * 32 / access.operand_bytes
+    filter = problem.taps * min(shape.channels, problem.out_channels) * 32 * access.planes
+    loading = cost.l2_cycles(halo + filter, target, tiling.tiles)
+    loading += halo * {ENGINE: 0, TRANSPOSING: 0.03, ASYNC: 0.02, REGISTERS: 0.06}[access.loaders(tiling)[0]]
+    tensor, feeding = _product_cycles(access, tiling)
+    outputs = shape.channels * shape.pixels
+    tile = depth * cost.overlapped(problem.taps * max(tensor, feeding), loading)
+    tile += TILE_CYCLES + outputs / (64 if access.engine_store(shape) else 4 * access.output_run)
+    shared = max(tiling.tiles / target.multiprocessors, 0.25) * tile + 2 * HAND_ON_CYCLES + outputs / 4
+    return min(ceil_div(tiling.tiles, target.multiprocessors) * tile, shared)
+
+
+def _engine_cycles(layout: Layout) -> float:
+    """For one chunk's halo and filter."""
+    access, config, tiling = layout.access, layout.config, layout.tiling
+    problem, shape = access.problem, config.shape
+    if not access.has_engine:
+        return access.planes * problem.taps * shape.channels * config.row_bytes / 512 * FILTER_COPY_CYCLES
+    rows = access.planes * problem.taps * layout.filter_rows
+    zero_rows = rows * (1 - problem.out_channels / (tiling.channel_tiles * layout.filter_rows))
+    if config.loader in (ENGINE, TRANSPOSING):
+        present = problem.in_channels / (layout.chunks * layout.chunk_channels)
+        if access.along_channels:
+            halo_rows = shape.pieces * tiling.piece_slots
+            present *= problem.pixels / (tiling.pixel_tiles * shape.pixels)
+        else:
+            lines = tiling.raw_box[0] * max(tiling.raw_box[1] * problem.input.item_bytes // 128, 1)
+            halo_rows = shape.pieces * layout.chunk_channels * lines
+        rows, zero_rows = rows + halo_rows, zero_rows + halo_rows * (1 - present)
+    return rows * ROW_CYCLES + zero_rows * ZERO_ROW_CYCLES
+
+
+def _thread_cycles(layout: Layout) -> float:
+    """What the loading threads spend on one chunk's halo."""
+    access, config, tiling = layout.access, layout.config, layout.tiling
+    if config.loader == ENGINE:
+        return 0
+    accesses = layout.task_loads + config.pixel_run * access.planes
+    splitting = SPLIT_LOAD_CYCLES * (access.planes - 1) * config.pixel_run * access.unit_channels
+    if config.loader == TRANSPOSING:
+        units = config.shape.pieces * config.row_bytes // 16
+        return units * (RAW_STAGE_CYCLES / layout.raw_units + layout.tasks * (accesses * TRANSPOSE_CYCLES + splitting))
+    if access.along_channels:
+        lines = config.shape.pieces * tiling.piece_slots * 1.0
+    else:
+        row_bytes = tiling.input_span[1] * abs(access.problem.input.strides[-1]) * access.problem.input.item_bytes
+        channels = min(layout.chunk_channels, access.problem.in_channels)
+        lines = config.shape.pieces * channels * tiling.lines * (row_bytes / 128 + 1)
+    seeking = layout.tasks * SEEK_CYCLES / layout.chunks
+    if config.loader == ASYNC:
+        return layout.tasks * ASYNC_CYCLES + lines * ASYNC_LINE_CYCLES + seeking
+    # Loads in flight need room in the L1 cache, which is what shared memory leaves.
+    lines *= 1 + FULL_CACHE_FACTOR * (config.resident * layout.shared_bytes > 0.85 * access.target.shared_bytes)
+    working = layout.tasks * (accesses * TASK_CYCLES + splitting) * (1 + config.producer_warps / 4)
+    return layout.batches * BATCH_LATENCY + working + lines * LINE_CYCLES + seeking
+
+
+def _consumer_cycles(layout: Layout) -> tuple[float, float]:
+    """For one chunk: what takes a share of the multiprocessor, and what one team needs if it has it alone."""
+    access, config = layout.access, layout.config
+    depth, steps = access.problem.taps * config.row_bytes // 32, access.problem.taps // config.stage_taps
+    tensor, feeding = _product_cycles(access, layout.tiling)
+    written = layout.halo_bytes * (4 if config.loader == TRANSPOSING else 1) + steps * layout.filter_bytes
+    busy = cost.overlapped(depth * tensor, depth * feeding + written / 128 * SHARED_FACTOR, sharpness=8)
+    busy += layout.halo_bytes * CONTENTION_CYCLES * (config.loader in (TRANSPOSING, REGISTERS))
+    sharing = max(layout.consumer_threads // 128, 1)
+    alone = depth * max(tensor / sharing, PRODUCT_LATENCY * (2 * access.planes - 1))
+    return busy, alone + steps * (STEP_CYCLES + SPLIT_CYCLES * layout.thread_sums * (access.planes - 1))
+
+
+def _epilogue_cycles(layout: Layout) -> float:
+    config, shape, output = layout.config, layout.config.shape, layout.access.problem.output
+    passes = shape.team_channels // layout.pass_channels * shape.team_pixels // config.pass_pixels
+    cycles = TILE_CYCLES + passes * PASS_CYCLES + layout.thread_sums * STAGING_CYCLES * output.item_bytes / 2
+    if layout.access.engine_store(shape):
+        rows = shape.channels * shape.pixels * output.item_bytes / layout.line_bytes
+        return cycles + rows * STORE_ROW_CYCLES * (1 if passes > config.staging_buffers else 0.25)
+    locating = 2 if shape.piece_rows == FLAT and geometry.is_channels_last(output) else 1
+    return cycles + layout.thread_sums / layout.output_run * THREAD_STORE_CYCLES * locating
 
 
 def seconds(layout: Layout) -> float:
     access, config, tiling = layout.access, layout.config, layout.tiling
-    problem, target, shape = access.problem, access.target, config.shape
+    problem, target = access.problem, access.target
+    sharing = ceil_div(layout.blocks, target.multiprocessors)
     steps = problem.taps // config.stage_taps
-    products = problem.taps * config.row_bytes // 32 * product_cycles(access, tiling) + 20 * steps
-    halo = layout.halo_bytes / access.planes * problem.input.item_bytes / access.operand_bytes
-    traffic = (halo + steps * layout.filter_bytes) / _L2_BYTES_PER_CYCLE * (1 + 8 / config.row_bytes)
-    latency = _LOAD_LATENCY * max(1 / (config.halo_stages - 1), steps / (config.filter_stages - 1))
-    loading = 0.0
-    if config.loader == REGISTERS:
-        issue = layout.tasks * (4 * layout.task_loads + 12 * config.pixel_run) * config.producer_warps / 4
-        loading = layout.batches * _LOAD_LATENCY + issue + halo / 12
-    parts = (products * config.resident, traffic * config.resident, latency, loading)
-    chunk = sum(part**4 for part in parts) ** 0.25
-    outputs = shape.channels * shape.pixels
-    epilogue = 300 + outputs * problem.output.item_bytes / 64
-    if not access.engine_store(shape):
-        epilogue += outputs / layout.output_run / 12
-    waves = ceil_div(tiling.tiles - layout.shared_tiles, layout.slots)
-    cycles = waves * (layout.chunks * chunk + epilogue) + max(loading, _LOAD_LATENCY) + 600
+    nbytes = _input_bytes(access, tiling) * min(layout.chunk_channels, problem.in_channels)
+    nbytes += access.planes * problem.taps * layout.filter_rows * config.row_bytes
+    traffic = cost.l2_cycles(nbytes * sharing, target, layout.blocks) * L2_FACTOR
+    ahead = min((config.filter_stages - 1) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
+    waiting = LOAD_LATENCY / ahead if layout.chunks * steps > config.filter_stages else 0
+    loading = cost.overlapped(
+        traffic, _engine_cycles(layout) * sharing, _thread_cycles(layout), waiting, sharpness=LOAD_SHARPNESS
+    )
+    busy, alone = _consumer_cycles(layout)
+    epilogue = _epilogue_cycles(layout)
+
+    def segment(chunks: int) -> float:
+        consuming = cost.overlapped(
+            chunks * busy * sharing + epilogue / sharing, chunks * alone + epilogue, sharpness=8
+        )
+        return cost.overlapped(consuming, chunks * loading + epilogue * (1 - HIDDEN_SHARE), sharpness=TILE_SHARPNESS)
+
+    cycles = ceil_div(tiling.tiles - layout.shared_tiles, layout.slots) * segment(layout.chunks)
     if config.stream_k:
-        cycles += layout.share * chunk + epilogue + 2000 + ceil_div(layout.chunks, layout.share) * outputs / 8
-    busy = max(cycles / (0.85 * target.clock_hz), memory_seconds(problem, target) + 0.1 * cycles / target.clock_hz)
-    packing = 1.6e-6 + 2 * access.packing.nbytes / target.memory_bytes_per_second if access.packing else 0
-    return LAUNCH_SECONDS + packing + busy
+        record = 4 * config.shape.channels * config.shape.pixels * COLLECT_BYTE_CYCLES
+        helpers = layout.chunks / layout.share
+        cycles += segment(layout.share) + HAND_ON_CYCLES + record + helpers * (COLLECT_CYCLES + record)
+    crowded = 2 * sharing * layout.shared_bytes > target.shared_bytes or sharing * layout.threads > 256
+    start = START_CYCLES + CROWDED_CYCLES * crowded + FILL_SHARE * loading
+    cycles = start + cost.overlapped(
+        cycles, cost.memory_cycles(problem, target) * MEMORY_FACTOR, sharpness=MEMORY_SHARPNESS
+    )
+    if access.packing:
+        moved = access.packing.nbytes + problem.weight.size * problem.weight.item_bytes
+        cycles += PACK_CYCLES + PACK_FACTOR * moved / target.memory_bytes_per_second * target.clock_hz
+    return cost.seconds(cycles, target)

@@ -122,6 +122,6 @@ class Tiling:
 
     @functools.cached_property
     def raw_box(self) -> tuple[int, int]:
-        """The rows and columns that the copy engine brings of a plane. An odd number of units spreads over the banks."""
+        """The rows and columns of a plane in a raw stage. An odd number of units spreads over the banks."""
         unit, (rows, columns) = 16 // self.problem.input.item_bytes, self.input_span
         return rows, unit * (ceil_div(self.lead(unit) + columns, unit) | (rows > 1))

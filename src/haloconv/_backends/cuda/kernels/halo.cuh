@@ -45,6 +45,9 @@ DEVICE void produce_halos(const Params& params, int thread) {
 // Whether a step is still reading its stages when it returns. It has finished when the next one returns.
 constexpr bool STEPS_OVERLAP = MainLoop::ASYNCHRONOUS && PLANES == 1;
 
+// A wgmma reads for a whole warp, so one lane can give a stage back. Otherwise each lane vouches for its own reads.
+constexpr int RELEASING_LANES = WGMMA ? 1 : 32;
+
 // The products of one filter stage.
 DEVICE void step(Sums& sums, const Tiling& tiling, u32 filter, u32 halo, int tap, bool is_first) {
   MainLoop::begin();
@@ -55,7 +58,7 @@ DEVICE void step(Sums& sums, const Tiling& tiling, u32 filter, u32 halo, int tap
   } else {
     // Tensor cores truncate their sums. So they make only short ones, which the FMA units add up with rounding.
     Sums part;
-    MainLoop::multiply(part, tiling, filter + FILTER_BYTES / 2, halo, tap, false);
+    MainLoop::multiply(part, tiling, filter + FILTER_PLANE_BYTES, halo, tap, false);
     MainLoop::multiply(part, tiling, filter, halo + HALO_BYTES / 2, tap, true);
     MainLoop::commit();
     MainLoop::wait<0>(part);
@@ -77,9 +80,9 @@ DEVICE void multiply(const Params& params, const Team& team, const Segment& segm
                                                                 : team.position() / 8 * OCTET_SLOTS * ROW_BYTES);
   u32 used_filter = 0, used_halo = 0;  // the `empty` barriers of stages that a step has yet to give back
   auto release = [&] {
-    if constexpr (!WGMMA) sync_warp();
-    if (team.thread % 32 == 0 && used_filter) barrier_arrive(used_filter);
-    if (team.thread % 32 == 0 && used_halo) barrier_arrive(used_halo);
+    const bool arrives = team.thread % 32 < RELEASING_LANES;
+    if (arrives && used_filter) barrier_arrive(used_filter);
+    if (arrives && used_halo) barrier_arrive(used_halo);
     used_halo = 0;
   };
 #pragma unroll
@@ -128,9 +131,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_halo(const GRID_CONSTANT Params params
   constexpr int CONSUMER_WARPS = TEAMS * TEAM_WARPS;
   const int warp = warp_uniform(thread_index() / 32);
   if (thread_index() == 0) {
-    halo_ring().init(HaloLoader::ARRIVALS, CONSUMER_WARPS);
+    halo_ring().init(HaloLoader::ARRIVALS, CONSUMER_WARPS * RELEASING_LANES);
     raw_ring().init(1, HaloLoader::ARRIVALS / 32);
-    filter_ring().init(FilterLoader::THREADS, CONSUMER_WARPS);
+    filter_ring().init(FilterLoader::THREADS, CONSUMER_WARPS * RELEASING_LANES);
     if constexpr (WGMMA) {
       fence_async_proxy();
       tensor_prefetch_map(params.filter_map);

@@ -36,12 +36,13 @@ struct alignas(64) Params {
 };
 
 constexpr int CHUNK_CHANNELS = ROW_BYTES / sizeof(Operand), ROW_UNITS = ROW_BYTES / 16;
-constexpr int TILE_CHANNELS = CHANNEL_TEAMS * TEAM_CHANNELS;
+constexpr int TILE_CHANNELS = CHANNEL_TEAMS * TEAM_CHANNELS, FILTER_PLANE_BYTES = STAGE_TAPS * FILTER_ROWS * ROW_BYTES;
 
 // The bank swizzle of the copy engine and the tensor cores, for rows of LINE_BYTES. It acts on absolute addresses.
+// Widths that are no power of two have none, and need none.
 template <int LINE_BYTES>
 DEVICE u32 swizzle(u32 address) {
-  return address ^ (address >> 3 & LINE_BYTES - 16);
+  return LINE_BYTES & LINE_BYTES - 1 ? address : address ^ (address >> 3 & LINE_BYTES - 16);
 }
 
 struct Piece {

@@ -41,14 +41,14 @@ DEVICE float load_float(const T* from, bool wanted = true) {
   return widen<T>(load_global<sizeof(T)>(from, wanted));
 }
 
-// Float32 on tensor cores: x = high + low / LOW_SCALE, both TF32. The scale keeps `low` out of the subnormals.
-constexpr float LOW_SCALE = 2048;
+// Float32 on tensor cores: x = high + low / LOW_SCALE, both TF32. The scale keeps `low` out of the subnormals, and is
+// the largest with which a product's correction cannot overflow unless the product does.
+constexpr float LOW_SCALE = 1024;
 DEVICE bool is_finite(float x) { return fabsf(x) < as_float(0x7f800000); }
 DEVICE void split_float(float x, u32& high, u32& low) {
-  constexpr u32 KEPT = 0xffffe000;
-  // Rounding would take the largest floats to infinity, so they are cut off instead. NaNs pass the other way.
-  high = (fabsf(x) >= as_float(0x7f7ff000) ? as_bits(x) : x != x ? 0x7fffffff : as_bits(x) + 0x1000) & KEPT;
-  low = as_bits((x - as_float(high)) * LOW_SCALE) + 0x1000;  // an infinity's is junk, which `add_correction` drops
+  // Adds half of TF32's last place and cuts off. Unlike a conversion, that never takes a finite float to infinity.
+  high = as_bits(fma_toward_zero(as_float(as_bits(x) & 0xff800000), 1.0f / 2048, x)) & 0xffffe000;
+  low = as_bits((x - as_float(high)) * LOW_SCALE);  // an infinity's is NaN, which `add_correction` drops
 }
 // Where an operand is infinite, the product of the high parts alone has the right infinity or NaN.
 DEVICE void add_correction(float& sum, float correction) {

@@ -1,4 +1,4 @@
-// Rewrites any filter as [plane][output channel][tap][input channel], of Operand, with zeros up to a whole unit.
+// Rewrites any filter as [plane][output channel][tap][input channel], of Operand, with zeros up to 32 bytes.
 // A thread takes one unit's channels at THREAD_TAPS taps. With WIDE_LOADS those are all the taps of a dense OIHW
 // filter, which lie together in memory and come in 16-byte loads.
 #include "geometry.cuh"

@@ -43,6 +43,7 @@ DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 DEVICE u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+DEVICE float fma_toward_zero(float a, float b, float c) { return __fmaf_rz(a, b, c); }
 DEVICE float fast_exp(float x) { return __expf(x); }
 DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 // Nibble i of `selector` names the byte of high:low that becomes byte i.

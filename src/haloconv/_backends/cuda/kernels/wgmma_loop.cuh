@@ -7,13 +7,15 @@ constexpr int TEAM_WARPS = 4;
 // [fragment][octet of positions][channel g or g + 8][position 2 t or 2 t + 1], where a lane is 4 g + t.
 using Sums = float[TEAM_CHANNELS / 64][TEAM_PIXELS / 2];
 
-// A stage is [plane][tap][output channel][ROW_BYTES].
+// A stage is [plane][tap][FILTER_ROWS output channels][ROW_BYTES]. The engine is slow to fill in zeros, so where a
+// layer has fewer channels than the tile, so has the stage. The other rows multiply whatever follows, and are never
+// stored.
 struct FilterLoader {
   static constexpr int THREADS = 1;
 
   static DEVICE void load(const Params& params, const Tile& tile, int chunk, int first_tap, const FilterRing& ring,
                           int) {
-    barrier_arrive_expecting(ring.full(), FILTER_BYTES);
+    barrier_arrive_expecting(ring.full(), PLANES * FILTER_PLANE_BYTES);
     tensor_load(ring.stage(), params.filter_map,
                 {chunk * CHUNK_CHANNELS, int(tile.channel), first_tap, int(tile.group), 0}, ring.full());
   }
@@ -50,8 +52,7 @@ struct MainLoop {
                                   : descriptor<ROW_BYTES>(pixels + depth, OCTET_SLOTS * ROW_BYTES);
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++) {
-          const u64 a =
-              descriptor<ROW_BYTES>(filter + (tap * TILE_CHANNELS + 64 * i) * ROW_BYTES + depth, 8 * ROW_BYTES);
+          const u64 a = descriptor<ROW_BYTES>(filter + (tap * FILTER_ROWS + 64 * i) * ROW_BYTES + depth, 8 * ROW_BYTES);
           wgmma<Operand, PIXEL_MAJOR>(sums[i], a, b, add || tap || depth);
         }
       }

@@ -1,0 +1,72 @@
+"""Host time of a repeated call beside F.conv2d's, and the time of a first call: python benchmarks/overheads.py"""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+
+LAYERS = {  # input, filter, memory format
+    "1x1, NCHW": ((1, 192, 28, 28), (64, 192, 1, 1), torch.contiguous_format),
+    "3x3, NHWC": ((1, 256, 96, 96), (256, 256, 3, 3), torch.channels_last),
+    "3x3, NCHW": ((1, 256, 96, 96), (256, 256, 3, 3), torch.contiguous_format),
+}
+
+
+def arrays(name: str) -> list[torch.Tensor]:
+    *shapes, order = LAYERS[name]
+    return [torch.randn(shape, device="cuda").half().contiguous(memory_format=order) for shape in shapes]
+
+
+def first_call() -> float:
+    """From before `import haloconv` until the result is there. CUDA has started already."""
+    x, w = arrays("3x3, NCHW")
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    import haloconv
+
+    haloconv.conv2d(x, w, padding=1)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def repeated_calls(name: str) -> str:
+    import haloconv
+
+    x, w = arrays(name)
+    calls = [
+        functools.partial(conv2d, x, w, padding=w.shape[-1] // 2)
+        for conv2d in (haloconv.conv2d, torch.nn.functional.conv2d)
+    ]
+    samples: list[list[float]] = [[], []]
+    for _ in range(31):
+        for call, times in zip(calls, samples, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(50):  # too few to fill the launch queue
+                result = call()  # noqa: F841 - held for one call, so that the output's address alternates
+            times.append((time.perf_counter() - start) / 50)
+    ours, theirs = (statistics.median(times) * 1e6 for times in samples)
+    packs = "packed as" in haloconv.plan(x, w, padding=w.shape[-1] // 2).explain()
+    kind = "packs too" if packs else "one launch"
+    return f"{name}, {kind}: {ours:.1f} us, F.conv2d {theirs:.1f} us, {ours / theirs:.2f}"
+
+
+def main() -> None:
+    torch.backends.cudnn.benchmark = True
+    print(torch.cuda.get_device_name())
+    for name in LAYERS:
+        print(repeated_calls(name))
+    with tempfile.TemporaryDirectory() as cache:
+        for state in "empty", "warm":
+            command = [sys.executable, __file__, "first"]
+            environment = os.environ | {"HALOCONV_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}  # NVRTC has one too
+            print(f"first call, {state} cache: {float(subprocess.check_output(command, env=environment)):.3f} s")
+
+
+if __name__ == "__main__":
+    print(first_call()) if sys.argv[1:] == ["first"] else main()

@@ -1,0 +1,86 @@
+"""The tuning file of one device: for each problem that was tuned, the kernel and settings that were fastest.
+
+Unlike compiled kernels these cost the user time to make, so the format has a version and only ever grows.
+"""
+
+import functools
+import json
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from haloconv import _cache
+from haloconv._backends import Choice
+from haloconv._errors import BackendError
+from haloconv._problem import Operand, Problem
+
+FORMAT_VERSION = 1
+
+
+def path_for(target: object) -> Path:
+    return _cache.directory() / "tuning" / f"{re.sub(r'[^a-z0-9]+', '-', str(target).lower()).strip('-')}.json"
+
+
+def _describe(name: str, operand: Operand) -> str:
+    return f"{name}={operand.dtype}{list(operand.shape)}/{list(operand.strides)}@{operand.alignment}".replace(" ", "")
+
+
+def key_for(problem: Problem) -> str:
+    """Part of the format. It leaves out the bias and the activation, which cost every kernel the same."""
+    arrays = {"input": problem.input, "weight": problem.weight, "residual": problem.residual, "output": problem.output}
+    axes = (f"{a.stride}:{a.dilation}:{a.pad_before}:{a.pad_after}:{a.mode}" for a in problem.axes)
+    return " ".join(
+        [
+            *(_describe(name, operand) for name, operand in arrays.items() if operand),
+            f"axes={','.join(axes)} groups={problem.groups} precision={problem.precision}",
+            *["batch_invariant"] * problem.batch_invariant,
+        ]
+    )
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The whole document, or an empty one if there is no file."""
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"its format_version is {document['format_version']!r}, not {FORMAT_VERSION}")
+        for winner in document["winners"].values():
+            if not isinstance(winner["kernel"], str) or not isinstance(winner["settings"], dict):
+                raise ValueError(f"{winner!r} is no winner")
+    except (FileNotFoundError, NotADirectoryError):
+        return {"format_version": FORMAT_VERSION, "winners": {}}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise BackendError(f"cannot read the tuning file {path}: {error}; upgrade haloconv or move the file") from error
+    return dict(document)
+
+
+@functools.lru_cache(maxsize=16)
+def _winners(path: Path) -> Mapping[str, Any]:
+    try:
+        return dict(read(path)["winners"])
+    except BackendError as error:
+        warnings.warn(f"{error}. Until then, calls are not tuned.", RuntimeWarning, stacklevel=2)
+        return {}
+
+
+def record(problem: Problem, target: object, choice: Choice, seconds: float) -> None:
+    path = path_for(target)
+    document = read(path)  # afresh, to keep what other processes have added
+    document["device"] = str(target)
+    winner = {"kernel": choice.kernel, "settings": choice.settings, "microseconds": round(seconds * 1e6, 3)}
+    document["winners"][key_for(problem)] = winner
+    _cache.write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
+    _winners.cache_clear()
+
+
+def find(problem: Problem, target: object, choices: Sequence[Choice]) -> Choice | None:
+    """The stored winner among `choices`. Where another release's settings fit none exactly, the most alike."""
+    if (winner := _winners(path_for(target)).get(key_for(problem))) is None:
+        return None
+
+    def likeness(choice: Choice) -> int:
+        return sum(winner["settings"].get(name) == value for name, value in choice.settings.items())
+
+    return max((choice for choice in choices if choice.kernel == winner["kernel"]), key=likeness, default=None)

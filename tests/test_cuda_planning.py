@@ -1,0 +1,109 @@
+"""What needs no card: every card's choices, the compiler's report for every architecture, and 64-bit indices."""
+
+import random
+import re
+import warnings
+from dataclasses import replace
+
+import pytest
+from cases import FIRST, LAST, Case
+from runners import Emulator
+
+from haloconv import _backends, _planner
+from haloconv._backends.cuda import compiler, params
+from haloconv._backends.cuda.target import CARDS
+from haloconv._bench import case_files
+from haloconv._bench.cases import MODES
+
+CUDA = _backends.load("cuda")
+SUITES = {name: case_files.suite(name) for name in case_files.SUITES}
+# A layer that each family is meant for.
+TYPICAL = {"warp": SUITES["pointwise"][12], "direct": SUITES["mobile"][1]}
+
+
+def layer_for(kernel):
+    return TYPICAL.get(kernel, SUITES["vae"][1])
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("kernel", CUDA.KERNELS)
+def test_every_family_compiles_for_every_architecture(kernel, card):
+    target, compiled = CARDS[card], 0
+    for mode in ("fp16", "nhwc", "fp32") if card == "h100" else (random.Random(card).choice(["bf16", "tf32"]), "mixed"):
+        problem = layer_for(kernel).problem(MODES[mode])
+        if CUDA.why_not(kernel, problem, target):
+            continue
+        choice = _planner.ranked(CUDA, problem, target, kernel)[0]
+        for launch in filter(None, (choice.pack_launch, choice.launch)):
+            cubin, report = compiler.compile_stub(launch.stub, target.arch)
+            assert cubin.startswith(b"\x7fELF")
+            assert "Performance Loss" not in report  # serialised wgmma, or an ignored setmaxnreg
+            if spilt := int(re.search(r"(\d+) bytes spill stores", report)[1]):
+                warnings.warn(f"{launch.name} spills {spilt} bytes in {mode} on {target.arch}", stacklevel=1)
+        compiled += 1
+    assert compiled or (kernel == "wgmma" and card != "h100")
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_every_candidate_keeps_to_the_card_and_to_the_scratch_promise(card):
+    target, generator = CARDS[card], random.Random(card)
+    for case in generator.sample([case for suite in SUITES.values() for case in suite], 40):
+        problem = case.problem(generator.choice(list(MODES.values())))
+        for choice in _planner.ranked(CUDA, problem, target)[:20]:
+            assert choice.launch.shared_bytes <= target.shared_bytes
+            assert choice.launch.threads <= 1024
+            assert 0 < choice.launch.blocks < 2**31
+            assert choice.workspace_bytes <= 32 * 2**20
+
+
+@pytest.mark.parametrize("mode", ["fp16", "nhwc", "mixed"])
+def test_large_vae_layers_run_on_wgmma_with_no_scratch_but_the_filter(mode):
+    for case in SUITES["vae"]:
+        if case.r == 3 and min(case.c, case.k) >= 128:
+            choice = _planner.ranked(CUDA, case.problem(MODES[mode]), CARDS["h100"])[0]
+            assert (choice.kernel, choice.workspace_bytes) == ("wgmma", 0)
+            assert choice.packed_bytes == (0 if mode == "nhwc" else 2 * case.k * case.c * 9)
+
+
+def test_a_new_image_size_reuses_its_tiles_kernel():
+    stubs = {}
+    for height, width in (512, 384), (520, 392), (1024, 768), (1000, 1000), (2048, 1096):
+        problem = replace(SUITES["vae"][2], h=height, w=width).problem(MODES["fp16"])
+        for choice in _planner.ranked(CUDA, problem, CARDS["h100"])[:10]:
+            assert stubs.setdefault(choice.config, choice.launch.stub) == choice.launch.stub
+    assert len(stubs) < 30
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_division_by_multiplication_is_exact_up_to_the_largest_index(large):
+    bits, generator = 64 if large else 32, random.Random(0)
+    top = 2 ** (bits - 1) - 1
+    for value in 1, 2, 3, 7, 641, 2**16, 2**16 + 1, 2**30 + 1, top, *(generator.randint(1, top) for _ in range(50)):
+        _, multiplier, shift = params.divisor(value, large)
+        assert multiplier < 2**bits
+        for n in 0, value - 1, value, top, top // value * value, top // value * value - 1:
+            assert (2 * n * multiplier >> bits) >> shift == n // value
+
+
+@pytest.mark.parametrize("order", [FIRST, LAST], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize("kernel", CUDA.KERNELS)
+def test_64_bit_indices(kernel, order, monkeypatch):
+    monkeypatch.setattr(params, "is_large", lambda *_: True)
+    case = Case(batch=2, channels=16, filters=24, sizes=(9, 16), padding=1, groups=2, mode="fp16", input=order)
+    runner = Emulator(multiprocessors=2)
+    choice = runner.choices(case, kernel)[0]
+    assert "using Index = i64" in choice.launch.stub
+    runner.check(case, choice, ["integers"])
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16", "nhwc"])
+def test_batch_invariance_keeps_to_one_family(mode):
+    differs_without = False
+    for case in SUITES["pointwise"][0], SUITES["resnet50"][16], SUITES["mobile"][48]:
+        problems = [replace(case, n=batch).problem(MODES[mode]) for batch in (1, 2, 64)]
+        families = {
+            c.kernel for p in problems for c in _planner.ranked(CUDA, replace(p, batch_invariant=True), CARDS["h100"])
+        }
+        assert len(families) == 1
+        differs_without |= len({_planner.ranked(CUDA, p, CARDS["h100"])[0].kernel for p in problems}) > 1
+    assert differs_without
