@@ -34,11 +34,9 @@ def _promising(ranked: list[Choice]) -> list[Choice]:
     return [choice for _, choice in sorted(turns, key=lambda turn: turn[0])][:_MOST_CANDIDATES]
 
 
-def tune(call: Call, addresses: list[int]) -> Outcome:
-    """Results go to memory of its own, so none of the caller's arrays is written."""
+def measure(call: Call, addresses: list[int], choices: list[Choice]) -> list[float]:
+    """Each choice's seconds. Results go to memory of its own, so none of the caller's arrays is written."""
     problem, ordinal = call.problem, call.device.ordinal
-    _winners.read(_winners.path_for(call.target))  # a file that could not be extended fails now, not after the work
-    choices = _promising(_planner.ranked(call.backend, problem, call.target, call.options.kernel))
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda choice: call.backend.build(choice, ordinal), choices))
 
@@ -55,7 +53,13 @@ def tune(call: Call, addresses: list[int]) -> Outcome:
         program.run(input, packed if choice.packing else weight, bias, residual, output, packed + packed_bytes, stream)
 
     runs = [functools.partial(run, *pair) for pair in zip(choices, programs, strict=True)]
-    seconds = call.backend.measure(runs, choices[0].seconds, ordinal, call.stream())
+    return call.backend.measure(runs, choices[0].seconds, ordinal, call.stream())
+
+
+def tune(call: Call, addresses: list[int]) -> Outcome:
+    _winners.read(_winners.path_for(call.target))  # a file that could not be extended fails now, not after the work
+    choices = _promising(_planner.ranked(call.backend, call.problem, call.target, call.options.kernel))
+    seconds = measure(call, addresses, choices)
     best = min(range(len(choices)), key=lambda i: seconds[i] * (_NOISE if i else 1))
-    _winners.record(problem, call.target, choices[best], seconds[best])
+    _winners.record(call.problem, call.target, choices[best], seconds[best])
     return Outcome(choices[best], seconds[best], seconds[0], len(choices))

@@ -1,0 +1,99 @@
+"""Refits the CUDA cost models' constants. It needs SciPy, and for measuring a card and PyTorch.
+
+    python benchmarks/calibrate.py measure timings.jsonl vae ggml resnet50    # appends; any CASES of `haloconv bench`
+    python benchmarks/calibrate.py fit timings.jsonl                          # rewrites the constants in the source
+
+Candidates are the model's own favourites and some at random, so a second round corrects what the first got wrong.
+"""
+
+import dataclasses
+import json
+import random
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from haloconv import _backends, _planner, _tuner
+from haloconv._backends.cuda import direct, fma, warp
+from haloconv._backends.cuda.halo import cost as halo
+from haloconv._backends.cuda.target import Target
+from haloconv._bench import case_files
+from haloconv._bench.cases import MODES, Case
+from haloconv._bench.machine import open_machine
+from haloconv._bench.workload import Workload
+from haloconv._call import identify
+
+MODELS = {halo: ("wgmma", "mma"), warp: ("warp",), direct: ("direct",), fma: ("fma",)}
+CUDA = _backends.load("cuda")
+
+
+def measure(path: Path, cases: Sequence[str]) -> None:
+    machine, generator = open_machine("cuda"), random.Random(path.exists() and path.stat().st_size)
+    with path.open("a") as file:
+        for case in case_files.load(cases, print):
+            for mode in "fp32", "tf32", "mixed", "fp16", "nhwc":
+                workload = Workload.random(case, MODES[mode], machine)
+                call = workload.plan()._call
+                ranked = _planner.ranked(CUDA, call.problem, call.target)
+                near = [choice for choice in ranked[3:] if choice.seconds < 1.4 * ranked[0].seconds]
+                choices = ranked[:3] + generator.sample(near, min(5, len(near)))
+                addresses = identify(call.library, (workload.input, workload.weight, None, None, None))[0]
+                timings = zip(choices, _tuner.measure(call, addresses, choices), strict=True)
+                record = {"case": dataclasses.asdict(case), "mode": mode, "target": dataclasses.asdict(call.target)}
+                record["timings"] = [(choice.kernel, choice.settings, seconds) for choice, seconds in timings]
+                print(json.dumps(record), file=file, flush=True)
+
+
+def samples(path: Path) -> list[tuple[int, Any, float]]:
+    """Problem number, choice and seconds, for the timings that the planner still has a candidate for."""
+    found = []
+    for number, record in enumerate(map(json.loads, path.read_text().splitlines())):
+        case = Case(**{name: tuple(v) if isinstance(v, list) else v for name, v in record["case"].items()})
+        ranked = _planner.ranked(CUDA, case.problem(MODES[record["mode"]]), Target(**record["target"]))
+        for kernel, settings, seconds in record["timings"]:
+            found += [(number, c, seconds) for c in ranked if (c.kernel, c.settings) == (kernel, settings)]
+    return found
+
+
+def fit(model: ModuleType, data: list[tuple[int, Any, float]]) -> None:
+    from scipy.optimize import least_squares
+
+    names = [name for name, value in vars(model).items() if name.isupper() and type(value) is float]
+    start = np.log([getattr(model, name) for name in names])
+    problems = np.unique([number for number, _, _ in data], return_inverse=True)[1]
+    measured = np.log([seconds for _, _, seconds in data])
+    # What matters is the order among a problem's fast candidates, more than the slow ones or the problem's own level.
+    weights = np.exp([measured[problems == number].min() for number in problems] - measured)
+
+    def errors(logarithms: np.ndarray) -> np.ndarray:
+        vars(model).update(zip(names, np.exp(logarithms).tolist(), strict=True))
+        error = np.log([choice._estimate_seconds() for _, choice, _ in data]) - measured
+        level = np.bincount(problems, error * weights) / np.bincount(problems, weights)
+        return np.concatenate([weights * (error - 0.4 * level[problems]), 0.1 * (logarithms - start)])
+
+    most = [1e-9 if name.endswith("_SHARE") else np.inf for name in names]
+    best = least_squares(errors, start, bounds=(-np.inf, most), loss="soft_l1", f_scale=0.1, max_nfev=20).x
+    source = Path(model.__file__ or "")
+    text = source.read_text()
+    for name, value in zip(names, np.exp(best), strict=True):
+        text = re.sub(rf"^{name} = \S+", f"{name} = {float(f'{value:.3g}')}", text, flags=re.MULTILINE)
+    source.write_text(text)
+    print(f"{model.__name__}: {len(data)} timings, error {errors(best)[: len(data)].std():.1%}")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["measure", file, *cases] if cases:
+            measure(Path(file), cases)
+        case ["fit", file]:
+            timed = samples(Path(file))
+            for module, kernels in MODELS.items():
+                if own := [sample for sample in timed if sample[1].kernel in kernels]:
+                    fit(module, own)
+        case _:
+            sys.exit(__doc__)
