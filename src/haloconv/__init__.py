@@ -2,6 +2,7 @@
 
 from haloconv._functional import conv2d, plan, tune
 from haloconv._plan import PackedFilter, Plan
+from haloconv._prologue import Prologue
 
 __version__ = "0.1.0"
-__all__ = ["PackedFilter", "Plan", "conv2d", "plan", "tune"]
+__all__ = ["PackedFilter", "Plan", "Prologue", "conv2d", "plan", "tune"]

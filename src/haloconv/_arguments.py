@@ -31,6 +31,7 @@ def _check_dtypes_and_devices(views: Mapping[str, View]) -> None:
         "input": list(ITEM_BYTES),
         "weight": list(ITEM_BYTES) if input.dtype == "float32" else [input.dtype],
         "bias": list(dict.fromkeys([input.dtype, weight.dtype, "float32"])),
+        **{name: ["float32"] for name in ("prologue.scale", "prologue.shift", "gain")},
     }
     for name, view in views.items():
         if view.dtype not in (dtypes := allowed.get(name, [input.dtype])):
@@ -57,7 +58,7 @@ def _check_shapes(views: Mapping[str, View], options: Options) -> None:
             raise ArgumentError(f"{name} has shape {view.shape}, but an axis may have at most {MAX_AXIS} elements")
 
 
-def _check_channels(input: View, weight: View, bias: View | None, groups: int, options: Options) -> None:
+def _check_channels(input: View, weight: View, views: Mapping[str, View], groups: int, options: Options) -> None:
     filters, channels = weight.shape[:2]
     if filters % groups:
         raise ArgumentError(f"groups={groups} does not divide the {filters} output channels of weight")
@@ -66,8 +67,18 @@ def _check_channels(input: View, weight: View, bias: View | None, groups: int, o
             f"input has {input.shape[1]} channels in layout={options.layout!r}, but weight takes {channels * groups}: "
             f"{channels} in filter_layout={options.filter_layout!r}, times groups={groups}"
         )
-    if bias and bias.shape != (filters,):
-        raise ArgumentError(f"bias has shape {bias.shape}, but weight has {filters} output channels")
+    for name in "bias", "gain":
+        if name in views and views[name].shape != (filters,):
+            raise ArgumentError(f"{name} has shape {views[name].shape}, but weight has {filters} output channels")
+
+
+def _per_channel(name: str, view: View | None, batch: int, channels: int) -> Operand | None:
+    if view is None:
+        return None
+    if view.shape not in ((channels,), (1, channels), (batch, channels)):
+        raise ArgumentError(f"{name} has shape {view.shape}, but input needs ({channels},) or ({batch}, {channels})")
+    strides = (0, *_operand(view).strides)[-2:]
+    return Operand("float32", (batch, channels), strides, view.alignment)
 
 
 def _precision(value: object, input: View, weight: View) -> Precision:
@@ -85,7 +96,7 @@ def describe(library: Library, views: Mapping[str, View], options: Options) -> t
     _check_dtypes_and_devices(views)
     _check_shapes(views, options)
     input, weight = _reorder(views["input"], image_axes), _reorder(views["weight"], filter_axes)
-    _check_channels(input, weight, views.get("bias"), groups, options)
+    _check_channels(input, weight, views, groups, options)
     axes = _options.spatial_axes(options, input.shape[2:], weight.shape[2:])
 
     shape = (input.shape[0], weight.shape[0], *(axis.out_size for axis in axes))
@@ -116,5 +127,10 @@ def describe(library: Library, views: Mapping[str, View], options: Options) -> t
         precision=_precision(options.precision, input, weight),
         activation=_options.activation(options.activation),
         batch_invariant=bool(options.batch_invariant),
+        scale=_per_channel("prologue.scale", views.get("prologue.scale"), *input.shape[:2]),
+        shift=_per_channel("prologue.shift", views.get("prologue.shift"), *input.shape[:2]),
+        input_activation=_options.activation(options.input_activation, "prologue.activation"),
+        gain=_operand(views["gain"]) if "gain" in views else None,
+        wants_moments=options.wants_moments,
     )
     return problem, result

@@ -11,10 +11,11 @@ from haloconv._arrays import Library, View, common_library, library_of
 from haloconv._errors import ArgumentError
 from haloconv._options import KERNEL_VARIABLE, Options, kernel_from_environment, one_of
 from haloconv._problem import Problem
+from haloconv._prologue import Prologue
 from haloconv._strides import overlap
 
-ARRAY_NAMES = ("input", "weight", "bias", "residual", "out")
-Arrays = tuple[Any, Any, Any, Any, Any]  # in that order, with None for the absent
+ARRAY_NAMES = ("input", "weight", "bias", "residual", "out", "prologue.scale", "prologue.shift", "gain")
+Arrays = tuple[Any, ...]  # in that order, with None for the absent; the first five at least
 Allocate = Callable[[], tuple[Any, int]]
 
 
@@ -36,8 +37,8 @@ class PackedFilter:
 
 def identify(library: Library, arrays: Arrays) -> tuple[list[int], tuple[Hashable, ...]]:
     """The arrays' addresses, and a key that is equal wherever one Call serves."""
-    addresses = [0] * 5
-    keys: list[Hashable] = [None] * 5
+    addresses = [0] * len(arrays)
+    keys: list[Hashable] = [None] * len(arrays)
     for i, array in enumerate(arrays):
         if array is None:
             continue
@@ -50,7 +51,7 @@ def identify(library: Library, arrays: Arrays) -> tuple[list[int], tuple[Hashabl
 
 def inspect(arrays: Arrays) -> tuple[Library, dict[str, View]]:
     """Checks that each array can be used, and describes those that were given."""
-    given = {name: a for i, (name, a) in enumerate(zip(ARRAY_NAMES, arrays, strict=True)) if i < 2 or a is not None}
+    given = {name: a for i, (name, a) in enumerate(zip(ARRAY_NAMES, arrays, strict=False)) if i < 2 or a is not None}
     packed = isinstance(given["weight"], PackedFilter)
     library = common_library({name: a for name, a in given.items() if not (packed and name == "weight")})
     views = {name: a._view if type(a) is PackedFilter else library.view(name, a) for name, a in given.items()}
@@ -66,6 +67,13 @@ def find(
         return calls.get((key, extra)), addresses
     except Exception:
         return None, []
+
+
+def prologue_parts(prologue: Any) -> tuple[Arrays, tuple[Any, ...]]:
+    """What it adds to a call's arrays, and to its options."""
+    if not isinstance(prologue, Prologue):
+        raise TypeError(f"prologue must be a haloconv.Prologue or None, not {type(prologue).__name__}")
+    return (prologue.scale, prologue.shift), (prologue.activation, prologue.upsample)
 
 
 def _backend_name(requested: Any, input: View) -> str:
@@ -142,8 +150,13 @@ class Call:
         problem: Problem = self.problem
         out = addresses[4]
         first, last = self._extents[4] or (0, 0)
-        for i, extent in enumerate(self._extents[:4]):
-            if not extent or addresses[i] + extent[1] <= out + first or out + last <= addresses[i] + extent[0]:
+        for i, extent in enumerate(self._extents):
+            if (
+                i == 4
+                or not extent
+                or addresses[i] + extent[1] <= out + first
+                or out + last <= addresses[i] + extent[0]
+            ):
                 continue
             operand = problem.operands[i]
             assert operand is not None
@@ -156,7 +169,7 @@ class Call:
                 raise ArgumentError(f"out overlaps {ARRAY_NAMES[i]}; it may share memory only by being the residual")
 
     def run(self, addresses: list[int], arrays: Arrays) -> Any:
-        input, weight, bias, residual, output = addresses
+        input, weight, bias, residual, output, *more = addresses
         result = arrays[4]
         if result is None:
             result, output = self._new_result()  # type: ignore[misc]
@@ -170,6 +183,6 @@ class Call:
                 if self._packs:
                     program.pack(weight, scratch, stream)
                     weight = scratch
-            program.run(input, weight, bias, residual, output, workspace, stream)
+            program.run(input, weight, bias, residual, output, workspace, stream, *more)
             self.wait_if_unordered()
         return self.library.finish(result, arrays)

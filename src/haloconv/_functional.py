@@ -5,10 +5,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 from haloconv._arrays import Library, library_of
-from haloconv._call import Arrays, Call, PackedFilter, find, identify, inspect
+from haloconv._call import Arrays, Call, PackedFilter, find, identify, inspect, prologue_parts
 from haloconv._errors import ArgumentError
 from haloconv._options import Options, hashable, kernel_from_environment
 from haloconv._plan import Plan
+from haloconv._prologue import Prologue
 
 Array = TypeVar("Array")
 Ints = int | Sequence[int]
@@ -25,7 +26,8 @@ def _options(library: Library, input: Any, spelt: tuple[Any, ...]) -> Options:
     return options._replace(precision=library.default_precision(input)) if options.precision is None else options
 
 
-def _convolve(arrays: Arrays, spelt: tuple[Any, ...], precision: str | None) -> Any:
+def prepare(arrays: Arrays, spelt: tuple[Any, ...], precision: str | None) -> tuple[Call, list[int]]:
+    """The cached call and its arrays' addresses. `spelt` has the first fields of Options, `precision` among them."""
     input = arrays[0]
     library = library_of(input.__class__)
     if precision is None and library:
@@ -44,7 +46,12 @@ def _convolve(arrays: Arrays, spelt: tuple[Any, ...], precision: str | None) -> 
             _calls[key, (spelt, precision)] = call
             if len(_calls) > _MAX_CALLS:
                 del _calls[next(iter(_calls))]
-    return call.run(addresses, arrays)
+    return call, addresses
+
+
+def _with_prologue(arrays: Arrays, spelt: tuple[Any, ...], prologue: Prologue) -> tuple[Arrays, tuple[Any, ...]]:
+    more_arrays, more_options = prologue_parts(prologue)
+    return arrays + more_arrays, spelt + more_options
 
 
 def conv2d(
@@ -60,6 +67,7 @@ def conv2d(
     layout: str = "NCHW",
     filter_layout: str = "OIHW",
     precision: str | None = None,
+    prologue: Prologue | None = None,
     activation: ActivationName = None,
     residual: Any = None,
     out: Any = None,
@@ -78,6 +86,7 @@ def conv2d(
         filter_layout: What the axes of weight mean: "OIHW", "OHWI" or "HWIO".
         precision: For float32 input. "fp32" keeps float32 accuracy, "tf32" may round operands to TF32, and "half" may
             round the input to a 16-bit filter's type. The default is "fp32", but PyTorch tensors follow PyTorch's flag.
+        prologue: A scale, shift, activation and upsampling to apply to the input on load.
         activation: "relu", "relu6", "silu", "gelu", "gelu_tanh" or `("leaky_relu", slope)`.
         residual: An array of the result's shape and dtype.
         out: Where to write the result. It may be `residual`, and may overlap nothing else.
@@ -85,9 +94,13 @@ def conv2d(
         backend: "cuda" or "cpu". The default is where the arrays are.
     """
     kernel = kernel_from_environment()
-    spelt = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision, activation,
-             batch_invariant, backend, kernel)  # fmt: skip
-    return _convolve((input, weight, bias, residual, out), spelt, precision)  # type: ignore[no-any-return]
+    spelt: tuple[Any, ...] = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision,
+                              activation, batch_invariant, backend, kernel)  # fmt: skip
+    arrays: Arrays = (input, weight, bias, residual, out)
+    if prologue is not None:
+        arrays, spelt = _with_prologue(arrays, spelt, prologue)
+    call, addresses = prepare(arrays, spelt, precision)
+    return call.run(addresses, arrays)  # type: ignore[no-any-return]
 
 
 def plan(
@@ -103,6 +116,7 @@ def plan(
     layout: str = "NCHW",
     filter_layout: str = "OIHW",
     precision: str | None = None,
+    prologue: Prologue | None = None,
     activation: ActivationName = None,
     residual: Any = None,
     out: Any = None,
@@ -117,9 +131,11 @@ def plan(
             HALOCONV_KERNEL, and without it the cost model's choice.
     """
     kernel = kernel_from_environment() if kernel is None else kernel
-    spelt = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision, activation,
-             batch_invariant, backend, kernel)  # fmt: skip
-    arrays = (input, weight, bias, residual, out)
+    spelt: tuple[Any, ...] = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision,
+                              activation, batch_invariant, backend, kernel)  # fmt: skip
+    arrays: Arrays = (input, weight, bias, residual, out)
+    if prologue is not None:
+        arrays, spelt = _with_prologue(arrays, spelt, prologue)
     return Plan(arrays, _options(inspect(arrays)[0], input, spelt))
 
 
@@ -134,7 +150,9 @@ def tune(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Plan:
     if isinstance(weight, PackedFilter):
         raise ArgumentError(f"weight={weight!r} suits only some kernels; tune with the filter itself, then pack it")
     call = plan(input, weight, *args, **kwargs)._call
-    arrays = (input, weight, args[0] if args else kwargs.get("bias"), kwargs.get("residual"), kwargs.get("out"))
+    arrays: Arrays = (input, weight, args[0] if args else kwargs.get("bias"), kwargs.get("residual"), kwargs.get("out"))
+    if (prologue := kwargs.get("prologue")) is not None:
+        arrays += prologue_parts(prologue)[0]
     if not call.is_empty:
         _tuner.tune(call, identify(call.library, arrays)[0])
         with _calls_lock:

@@ -39,6 +39,9 @@ class Options(NamedTuple):
     batch_invariant: Any = False
     backend: Any = None
     kernel: Any = None
+    input_activation: Any = None
+    upsample: Any = 1
+    wants_moments: bool = False
 
 
 def hashable(value: Any) -> Any:
@@ -90,7 +93,10 @@ def _paddings(padding: Any, windows: list[int], strides: list[int]) -> list[tupl
 
 
 def spatial_axes(options: Options, sizes: tuple[int, ...], taps: tuple[int, ...]) -> tuple[Axis, ...]:
-    rank = options.rank
+    rank, upsample = options.rank, integer("prologue.upsample", options.upsample, 1)
+    if upsample > 2:
+        raise ArgumentError(f"prologue.upsample={upsample} must be 1 or 2")
+    sizes = tuple(size * upsample for size in sizes)
     strides, dilations = _integers("stride", options.stride, rank), _integers("dilation", options.dilation, rank)
     windows = [(count - 1) * dilation + 1 for count, dilation in zip(taps, dilations, strict=True)]
     paddings = _paddings(options.padding, windows, strides)
@@ -99,7 +105,15 @@ def spatial_axes(options: Options, sizes: tuple[int, ...], taps: tuple[int, ...]
         for mode in _for_each_axis("padding_mode", options.padding_mode, rank)
     ]
     axes = tuple(
-        Axis(sizes[i], taps[i], strides[i], dilations[i], *paddings[i], modes[i] if any(paddings[i]) else "zeros")
+        Axis(
+            sizes[i],
+            taps[i],
+            strides[i],
+            dilations[i],
+            *paddings[i],
+            modes[i] if any(paddings[i]) else "zeros",
+            upsample,
+        )
         for i in range(rank)
     )
     padded = tuple(axis.padded_size for axis in axes)
@@ -120,7 +134,7 @@ def spatial_axes(options: Options, sizes: tuple[int, ...], taps: tuple[int, ...]
     return axes
 
 
-def activation(value: Any) -> Activation | None:
+def activation(value: Any, name: str = "activation") -> Activation | None:
     match value:
         case None:
             return None
@@ -128,8 +142,8 @@ def activation(value: Any) -> Activation | None:
             return Activation(value)
         case ("leaky_relu", numbers.Real() as slope) if math.isfinite(slope):
             return Activation("leaky_relu", float(slope))
-    names = ", ".join(repr(name) for name in ACTIVATIONS if name != "leaky_relu")
-    raise ArgumentError(f"activation={value!r} is not None, {names} or ('leaky_relu', slope)")
+    names = ", ".join(repr(known) for known in ACTIVATIONS if known != "leaky_relu")
+    raise ArgumentError(f"{name}={value!r} is not None, {names} or ('leaky_relu', slope)")
 
 
 def image_axes(options: Options) -> tuple[int, ...]:

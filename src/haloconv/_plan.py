@@ -5,10 +5,11 @@ from typing import Any
 
 from haloconv._arrays import View, common_library
 from haloconv._backends import Choice
-from haloconv._call import Arrays, Call, PackedFilter, find, identify, inspect
+from haloconv._call import Arrays, Call, PackedFilter, find, identify, inspect, prologue_parts
 from haloconv._errors import ArgumentError
-from haloconv._options import Options
+from haloconv._options import Options, hashable
 from haloconv._problem import MAX_ALIGNMENT
+from haloconv._prologue import Prologue
 
 __all__ = ["PackedFilter", "Plan"]
 
@@ -40,15 +41,28 @@ class Plan:
         # Arrays may differ from the planned ones in alignment and in the optional arguments, and so need other code.
         self._variants: dict[Hashable, Call] = {(identify(self._call.library, arrays)[1], None): self._call}
 
-    def __call__(self, input: Any, weight: Any, bias: Any = None, *, residual: Any = None, out: Any = None) -> Any:
-        arrays = (input, weight, bias, residual, out)
+    def __call__(
+        self,
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        *,
+        prologue: Prologue | None = None,
+        residual: Any = None,
+        out: Any = None,
+    ) -> Any:
+        more, spelt = ((), (None, 1)) if prologue is None else prologue_parts(prologue)
+        options = self._call.options
+        if spelt != (planned := (options.input_activation, options.upsample)) and hashable(spelt) != planned:
+            raise ArgumentError(f"prologue has (activation, upsample)={spelt}, but the plan was made for {planned}")
+        arrays = (input, weight, bias, residual, out, *more)
         call, addresses = find(self._variants, arrays, None)
         if call is None:
             library, views = inspect(arrays)
             self._check_fit("input", views["input"])
             self._check_fit("weight", views["weight"], packed=isinstance(weight, PackedFilter))
             addresses, key = identify(library, arrays)
-            call = self._variants.get((key, None)) or Call(arrays, self._call.options)
+            call = self._variants.get((key, None)) or Call(arrays, options)
             self._variants[key, None] = call
         return call.run(addresses, arrays)
 

@@ -14,10 +14,9 @@ from haloconv._problem import MAX_ALIGNMENT, Problem
 def _one_sample(problem: Problem, aligned: bool) -> Problem:
     """The problem without all that can change with the batch: its size, its strides and a slice's alignment."""
     problem = problem.with_batch(1)
-    images = {
+    images: dict[str, Any] = {
         name: replace(image, strides=(0, *image.strides[1:]), alignment=MAX_ALIGNMENT if aligned else image.item_bytes)
-        for name in ("input", "output", "residual")
-        if (image := getattr(problem, name))
+        for name, image in problem.batched.items()
     }
     return replace(problem, **images)
 

@@ -6,7 +6,7 @@ strides here are in that order. `_arguments.py` builds a Problem and validates i
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 DType = Literal["float32", "float16", "bfloat16"]
 Precision = Literal["fp32", "tf32", "half"]
@@ -38,6 +38,7 @@ class Axis:
     pad_before: int = 0
     pad_after: int = 0
     mode: PaddingMode = "zeros"  # always "zeros" where there is no padding; never reaches past one image width
+    upsample: int = 1  # `size` counts the upsampled pixels, and pixel `i` of those is `i // upsample` in memory
 
     @property
     def window(self) -> int:
@@ -53,7 +54,7 @@ class Axis:
 
     @property
     def is_identity(self) -> bool:
-        return self.taps == self.stride == 1 and self.padded_size == self.size
+        return self.taps == self.stride == self.upsample == 1 and self.padded_size == self.size
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,10 @@ class Activation:
 
 @dataclass(frozen=True)
 class Problem:
-    """output = activation(convolution(input, weight) + bias + residual), summed in float32 and rounded once."""
+    """output = activation(convolution(x, weight) * gain + bias + residual), summed in float32 and rounded once.
+
+    x = input_activation(input * scale + shift), upsampled and then padded. A kernel may round x to the input's dtype.
+    """
 
     axes: tuple[Axis, ...]
     input: Operand  # [N, C, *sizes]
@@ -100,6 +104,19 @@ class Problem:
     precision: Precision = "fp32"  # what a kernel may round; "fp32" for 16-bit input, "half" only with a 16-bit filter
     activation: Activation | None = None
     batch_invariant: bool = False
+    scale: Operand | None = None  # [N, C] float32, as is shift
+    shift: Operand | None = None
+    input_activation: Activation | None = None
+    gain: Operand | None = None  # [K] float32; what an inference BatchNorm multiplies by
+    wants_moments: bool = False  # a normalisation follows, so a kernel that can gather the output's moments should
+
+    @property
+    def transforms_input(self) -> bool:
+        return bool(self.scale or self.shift or self.input_activation)
+
+    @property
+    def upsamples(self) -> bool:
+        return any(axis.upsample > 1 for axis in self.axes)
 
     @property
     def batch(self) -> int:
@@ -136,16 +153,19 @@ class Problem:
     @property
     def operands(self) -> tuple[Operand | None, ...]:
         """In the order in which a back end gets their addresses."""
-        return self.input, self.weight, self.bias, self.residual, self.output
+        return self.input, self.weight, self.bias, self.residual, self.output, self.scale, self.shift, self.gain
 
     @property
     def least_bytes(self) -> int:
         """The traffic of reading or writing every operand once."""
         return sum(operand.size * operand.item_bytes for operand in self.operands if operand)
 
-    def with_batch(self, batch: int) -> "Problem":
-        def resized(operand: Operand) -> Operand:
-            return replace(operand, shape=(batch, *operand.shape[1:]))
+    @property
+    def batched(self) -> dict[str, Operand]:
+        """The operands whose first axis is the batch, by their fields' names."""
+        names = ("input", "residual", "output", "scale", "shift")
+        return {name: operand for name in names if (operand := getattr(self, name))}
 
-        residual = self.residual and resized(self.residual)
-        return replace(self, input=resized(self.input), output=resized(self.output), residual=residual)
+    def with_batch(self, batch: int) -> "Problem":
+        resized: dict[str, Any] = {name: replace(a, shape=(batch, *a.shape[1:])) for name, a in self.batched.items()}
+        return replace(self, **resized)

@@ -17,6 +17,7 @@ def convolve(input: np.ndarray, weight: np.ndarray, axes: tuple[Axis, ...], grou
     """The bare sums: one matrix product for each tap."""
     padded = np.asarray(input, np.float64)
     for i, axis in enumerate(axes, start=2):
+        padded = padded.repeat(axis.upsample, i)
         widths = [(axis.pad_before, axis.pad_after) if j == i else (0, 0) for j in range(padded.ndim)]
         padded = np.pad(padded, widths, _NUMPY_PADDING[axis.mode])
     batch, (filters, channels) = len(padded), weight.shape[:2]
@@ -60,7 +61,9 @@ def tolerance(problem: Problem, expected: Any, magnitude: Any) -> Any:
     """
     operands = {"fp32": None, "tf32": "tf32", "half": problem.weight.dtype}[problem.precision]
     additions = 8 + 2 * math.sqrt(problem.terms)
-    if operands or problem.input.dtype != "float32":
+    if problem.transforms_input or problem.upsamples:  # a transformed input, or the sum of taps that see one pixel
+        operands, additions = operands or problem.input.dtype, additions + 8
+    if problem.precision != "fp32" or problem.input.dtype != "float32":
         additions += problem.terms / 4  # tensor cores truncate their sums, which is a bias
     relative = additions * _ROUNDOFF["float32"] + (6 * _ROUNDOFF[operands] if operands else 0)
     if problem.activation:
@@ -81,14 +84,26 @@ def evaluate(
     weight: np.ndarray,
     bias: np.ndarray | None = None,
     residual: np.ndarray | None = None,
+    scale: np.ndarray | None = None,
+    shift: np.ndarray | None = None,
+    gain: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The exact result and each element's tolerance."""
-    input, weight = np.asarray(input, np.float64), np.asarray(weight, np.float64)
-    total = convolve(input, weight, problem.axes, problem.groups)
-    magnitude = np.sqrt(convolve(input**2, weight**2, problem.axes, problem.groups)) + abs(total)
-    for addend in (bias if bias is None else bias.reshape(-1, *[1] * len(problem.axes))), residual:
-        if addend is not None:
-            total, magnitude = total + np.asarray(addend, np.float64), magnitude + abs(np.asarray(addend, np.float64))
+
+    def by_channel(values: np.ndarray | None, absent: float) -> Any:
+        return absent if values is None else np.asarray(values, np.float64)[(..., *[None] * len(problem.axes))]
+
+    scaled, weight = np.asarray(input, np.float64) * by_channel(scale, 1), np.asarray(weight, np.float64)
+    input = activate(scaled + by_channel(shift, 0), problem.input_activation)
+    size = np.maximum(
+        abs(input), abs(scaled) + abs(by_channel(shift, 0))
+    )  # where the prologue cancels, its errors stay
+    total = convolve(input, weight, problem.axes, problem.groups) * by_channel(gain, 1)
+    magnitude = np.sqrt(convolve(size**2, weight**2, problem.axes, problem.groups)) * abs(by_channel(gain, 1)) + abs(
+        total
+    )
+    for addend in by_channel(bias, 0), 0 if residual is None else np.asarray(residual, np.float64):
+        total, magnitude = total + addend, magnitude + abs(addend)
     expected = activate(total, problem.activation)
     return expected, tolerance(problem, expected, magnitude)
 

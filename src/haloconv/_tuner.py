@@ -45,12 +45,14 @@ def measure(call: Call, addresses: list[int], choices: list[Choice]) -> list[flo
     output = round_up(output - first, MAX_ALIGNMENT) + problem.output.alignment % MAX_ALIGNMENT
     packed_bytes = round_up(max(choice.packed_bytes for choice in choices), 256)
     _scratch, packed = call.bytes_allocator(packed_bytes + max(choice.workspace_bytes for choice in choices) + 1)()
-    input, weight, bias, residual, _ = addresses
+    input, weight, bias, residual, _, *more = addresses
 
     def run(choice: Choice, program: Program, stream: int) -> None:
         if choice.packing:
             program.pack(weight, packed, stream)
-        program.run(input, packed if choice.packing else weight, bias, residual, output, packed + packed_bytes, stream)
+        program.run(
+            input, packed if choice.packing else weight, bias, residual, output, packed + packed_bytes, stream, *more
+        )
 
     runs = [functools.partial(run, *pair) for pair in zip(choices, programs, strict=True)]
     return call.backend.measure(runs, choices[0].seconds, ordinal, call.stream())

@@ -36,6 +36,8 @@ def key_for(problem: Problem) -> str:
             *(_describe(name, operand) for name, operand in arrays.items() if operand),
             f"axes={','.join(axes)} groups={problem.groups} precision={problem.precision}",
             *["batch_invariant"] * problem.batch_invariant,
+            *["prologue"] * problem.transforms_input,
+            *["upsample"] * problem.upsamples,
         ]
     )
 

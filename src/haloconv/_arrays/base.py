@@ -68,5 +68,5 @@ class Library(ABC):
         return memory_order(input.shape, input.strides, layout_order)
 
     def finish(self, result: Any, arrays: tuple[Any, ...]) -> Any:
-        """The last step of a call; `arrays` are input, weight, bias, residual and out."""
+        """The last step of a call; `arrays` are input, weight, bias, residual, out and any others."""
         return result

@@ -73,7 +73,7 @@ class Torch(Library):
         return last if named_last or suggested else tuple(range(len(last)))
 
     def finish(self, result: Any, arrays: tuple[Any, ...]) -> Any:
-        if arrays[-1] is not None:
+        if arrays[4] is not None:
             torch.autograd.graph.increment_version(result)  # as any in-place operation does, for autograd's checks
         if torch.is_grad_enabled():
             for array in arrays:

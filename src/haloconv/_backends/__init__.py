@@ -45,8 +45,13 @@ class Program(Protocol):
     def pack(self, weight: int, packed: int, stream: int) -> None:
         """Called only where the choice has a packing. `weight` may have any alignment."""
 
-    def run(self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int) -> None:
-        """`weight` is the packed filter where the choice has a packing."""
+    def run(
+        self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int, *more: int
+    ) -> None:
+        """`weight` is the packed filter where the choice has a packing.
+
+        `more` is scale, shift, gain and moments, and may stop before the first from which all are absent.
+        """
 
 
 class Backend(Protocol):

@@ -135,7 +135,7 @@ def _continues(outer: _Walk, inner: _Walk) -> bool:
 
 
 def _walks(problem: Problem) -> list[_Walk]:
-    input, weight, _, residual, output = problem.operands
+    input, weight, _, residual, output, *_ = problem.operands
     given = [_Walk(Axis(problem.batch, 1), _step(input, 0), 0, _step(residual, 0), _step(output, 0))]
     for dimension, axis in enumerate(problem.axes, start=2):
         given.append(_Walk(axis, *(_step(operand, dimension) for operand in (input, weight, residual, output))))
