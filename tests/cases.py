@@ -28,6 +28,8 @@ MODES = {
 }
 POISON = 0xFF  # a NaN in every dtype
 GUARD_BYTES = 1024
+EXACT_ACTIVATIONS = ("relu", "relu6")
+ARGUMENT_NAMES = {"output": "out", "scale": "prologue.scale", "shift": "prologue.shift"}  # where not a pointer's
 
 # "integers" are small, so every sum is exact. "specials" are those with a few NaNs and infinities in the input.
 Values = Literal["integers", "floats", "specials"]
@@ -78,6 +80,7 @@ class Layout:
 
 
 FIRST, LAST = Layout(), Layout("channels_last")
+SHARED = Layout(expanded=(0,))
 
 
 class Placed:
@@ -102,7 +105,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Case:
-    """Options are spelt as for `conv2d`. Channels and filters are per group."""
+    """Options are spelt as for `conv2d`. Channels and filters are per group, and sizes are before upsampling."""
 
     batch: int = 1
     channels: int = 8
@@ -123,6 +126,11 @@ class Case:
     bias: Layout | None = None
     bias_dtype: str | None = None  # None is the input's
     residual: Layout | Literal["output"] | None = None  # "output" adds to the output in place
+    scale: Layout | None = None  # of [N, C]; SHARED is one [C] for all samples
+    shift: Layout | None = None
+    input_activation: Any = None
+    upsample: int = 1
+    gain: Layout | None = None
 
     __repr__ = _without_defaults
 
@@ -133,6 +141,8 @@ class Case:
         return Options(
             *(rank, self.stride, self.padding, self.dilation, self.groups, self.padding_mode),
             *(f"NC{spatial}", f"OI{spatial}", MODES[self.mode][2], self.activation, self.batch_invariant),
+            input_activation=self.input_activation,
+            upsample=self.upsample,
         )
 
     @property
@@ -152,10 +162,15 @@ class Case:
             arrays["bias"] = Placed(self.bias_dtype or dtype, (filters,), self.bias)
         if self.residual:
             arrays["residual"] = arrays["output"] if self.residual == "output" else Placed(dtype, shape, self.residual)
+        for name, layout in ("scale", self.scale), ("shift", self.shift):
+            if layout:
+                arrays[name] = Placed("float32", (self.batch, self.groups * self.channels), layout)
+        if self.gain:
+            arrays["gain"] = Placed("float32", (filters,), self.gain)
         return arrays
 
     def _describe(self, arrays: dict[str, Placed]) -> Problem:
-        views = {name.replace("output", "out"): NUMPY.view(name, placed.array) for name, placed in arrays.items()}
+        views = {ARGUMENT_NAMES.get(name, name): NUMPY.view(name, placed.array) for name, placed in arrays.items()}
         return describe(NUMPY, views, self.options)[0]
 
     def arrays(self, values: Values = "integers", seed: int = 0) -> dict[str, Placed]:
@@ -173,7 +188,9 @@ class Case:
         if values == "specials":
             input = arrays["input"].array
             input.flat[[0, -1]] = np.nan
-            input.flat[random.integers(0, input.size, 3)] = np.array([np.nan, np.inf, -np.inf], input.dtype)
+            # Upsampling may add up the taps that see one pixel, and infinity * (2 - 1) is not the reference's NaN.
+            specials = [np.nan, np.inf, -np.inf] if self.upsample == 1 else [np.nan] * 3
+            input.flat[random.integers(0, input.size, 3)] = np.array(specials, input.dtype)
         return arrays
 
 
@@ -182,6 +199,7 @@ def expected(problem: Problem, arrays: dict[str, Placed], values: Values) -> tup
     given = {name: placed.array for name, placed in arrays.items() if name != "output"}
     with np.errstate(invalid="ignore"):
         result, allowed = _reference.evaluate(problem, **given)
-    if values == "floats" or (problem.activation and problem.activation.name not in ("relu", "relu6")):
+    activations = problem.input_activation, problem.activation
+    if values == "floats" or any(each and each.name not in EXACT_ACTIVATIONS for each in activations):
         return result, allowed
     return result.astype(DTYPES[problem.output.dtype]).astype(np.float64), 0.0

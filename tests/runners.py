@@ -94,7 +94,10 @@ class Device(Runner):
         if choice.packing is not None:
             program.pack(at["weight"], at["packed"], 0)
             at["weight"] = at["packed"]
-        program.run(at["input"], at["weight"], at["bias"], at["residual"], at["output"], at["workspace"], 0)
+        more = [at.get(name, 0) for name in ("scale", "shift", "gain")]
+        while more and not more[-1]:
+            more.pop()
+        program.run(at["input"], at["weight"], at["bias"], at["residual"], at["output"], at["workspace"], 0, *more)
 
         for name, placed in arrays.items():
             after = self.download(copies[placed][0])

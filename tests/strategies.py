@@ -1,6 +1,6 @@
 """Hypothesis strategies for valid cases, weighted towards what the fast paths take."""
 
-from cases import FIRST, LAST, MODES, Case, Layout
+from cases import FIRST, LAST, MODES, SHARED, Case, Layout
 from hypothesis import strategies as st
 
 from haloconv._problem import PADDING_MODES
@@ -34,6 +34,19 @@ def axes(draw, longest):
 
 
 @st.composite
+def fusions(draw):
+    """The prologue and the gain."""
+    by_channel = st.sampled_from([None, SHARED]) | layouts(2)
+    return {
+        "scale": draw(by_channel),
+        "shift": draw(by_channel),
+        "input_activation": draw(st.sampled_from(ACTIVATIONS)),
+        "upsample": draw(st.sampled_from([1, 1, 2])),
+        "gain": draw(st.none() | layouts(1)),
+    }
+
+
+@st.composite
 def cases(draw):
     rank = draw(st.sampled_from([2, 2, 2, 2, 1, 3]))
     spatial = [draw(axes(8 if rank == 3 else 40)) for _ in range(rank)]
@@ -54,4 +67,5 @@ def cases(draw):
         bias=draw(st.none() | layouts(1)),
         bias_dtype=draw(st.sampled_from([None, MODES[mode][1], "float32"])),
         residual=draw(st.sampled_from([None, None, "output"]) | layouts(rank + 2)),
+        **draw(st.just({}) | fusions()),
     )
