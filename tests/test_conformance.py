@@ -14,7 +14,7 @@ import hypothesis
 import numpy as np
 import pytest
 import strategies
-from cases import FIRST, LAST, MODES, Case, Layout
+from cases import FIRST, LAST, MODES, SHARED, Case, Layout
 from hypothesis import strategies as st
 from runners import Cpu, Emulator, Gpu
 
@@ -127,6 +127,24 @@ FEATURES = {
     "gelu_residual_last": {"activation": "gelu", "residual": LAST},
     "gelu_tanh_half_bias": {"activation": "gelu_tanh", "mode": "mixed", "bias": FIRST, "bias_dtype": "float16"},
     "leaky_relu_expanded_residual": {"activation": ("leaky_relu", -0.3), "residual": Layout(expanded=(0, -1))},
+    "gain_bias_relu": {"gain": FIRST, "bias": FIRST, "bias_dtype": "float32", "residual": LAST, "activation": "relu"},
+    "gain_alone_in_groups": {"gain": Layout(offset=1, step=2, flipped=(0,)), "groups": 2},
+    # The prologue. A shift shows whether the padding stays zero.
+    "group_norm_silu": {"scale": FIRST, "shift": FIRST, "input_activation": "silu", "bias": FIRST, "residual": FIRST},
+    "shared_scale_and_shift_relu": {"scale": SHARED, "shift": SHARED, "input_activation": "relu"},
+    "scale_alone_strided": {"scale": Layout("reversed", offset=1, flipped=(1,)), "stride": 2, "sizes": (11, 32)},
+    "shift_alone_in_groups": {"shift": Layout(offset=3, margin=1), "groups": 3},
+    "input_activation_alone": {"input_activation": ("leaky_relu", 0.2), "activation": ("leaky_relu", -0.3)},
+    "prologue_pointwise": {"scale": FIRST, "shift": SHARED, "taps": (1, 1), "padding": 0},
+    "prologue_many_small_images": {"scale": FIRST, "shift": FIRST, "batch": 19, "sizes": (2, 3)},
+    "prologue_padding_modes": {"scale": SHARED, "shift": FIRST, "padding_mode": ("reflect", "circular")},
+    "upsample": {"upsample": 2, "bias": FIRST},
+    "upsample_pointwise": {"upsample": 2, "taps": (1, 1), "padding": 0, "sizes": (5, 8)},
+    "upsample_everything": {"upsample": 2, "sizes": (5, 8), "input_activation": "relu6", "activation": "relu"}
+    | dict.fromkeys(("scale", "shift", "gain", "bias", "residual"), FIRST),
+    "upsample_strided_dilated": {"upsample": 2, "stride": (2, 3), "dilation": (3, 2), "padding": ((0, 3), (2, 1))},
+    "upsample_padding_modes": {"upsample": 2, "sizes": (3, 8), "padding": 3, "padding_mode": ("circular", "reflect")},
+    "upsample_one_pixel": {"upsample": 2, "sizes": (1, 1), "padding_mode": "replicate", "shift": FIRST},
     # Memory.
     "first_to_last": {"input": FIRST, "weight": Layout("hwio"), "output": LAST},
     "last_to_first": {"input": LAST, "weight": FIRST, "output": FIRST},

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from cases import DTYPES, FIRST, LAST, Case, Layout, expected
+from cases import DTYPES, FIRST, LAST, SHARED, Case, Layout, expected
 from runners import Cpu
 
 from haloconv import _planner, _reference
@@ -17,6 +17,7 @@ from haloconv._backends.cpu.machine import Target, describe_machine, host_machin
 from haloconv._backends.cpu.routines.copy import copy
 from haloconv._backends.cpu.routines.epilogue import epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
+from haloconv._backends.cpu.routines.prologue import prologue
 from haloconv._backends.cpu.tiling import micro_kernel
 from haloconv._problem import ACTIVATIONS
 
@@ -65,7 +66,8 @@ def test_the_vector_unit_comes_from_the_features():
 @pytest.mark.parametrize("machine", FOREIGN.values(), ids=FOREIGN)
 def test_each_instruction_set_compiles_and_calls_no_library(machine):
     micro = micro_kernel(Case().problem, machine)
-    for routine in (copy, "float16"), (multiply, micro), (epilogue, False, "float16", True, "gelu"):
+    fused = (prologue, True, True, True, "silu"), (epilogue, False, "float16", True, "gelu", True)
+    for routine in (copy, "float16"), (multiply, micro), *fused:
         object_file = compile_routine(machine, *routine)
         assert object_file.startswith(b"\x7fELF")
         for symbol in b"hfsf2", b"sfhf2", b"__gnu_", b"memset", b"memcpy", b"fmaf", b"expf":
@@ -107,7 +109,13 @@ def test_channel_block_edges(order, weight, taps):
         Cpu().check(case, choose(case))
 
 
+FUSED = {"scale": FIRST, "shift": SHARED, "input_activation": "relu", "gain": FIRST}
 SHAPES = {
+    "fused": Case(batch=2, channels=37, sizes=(5, 19), padding=1, **FUSED),
+    "fused_one_pixel": Case(batch=21, channels=19, sizes=(1, 1), taps=(1, 1), **FUSED),
+    "fused_pointwise": Case(batch=3, sizes=(3, 7), taps=(1, 1), scale=SHARED, shift=SHARED),
+    "fused_depthwise": Case(batch=2, groups=21, channels=1, filters=1, padding=1, upsample=2, **FUSED),
+    "upsampled_3d": Case(batch=2, sizes=(2, 1, 11), taps=(2, 3, 3), stride=(1, 1, 3), padding=2, upsample=2, **FUSED),
     "1d": Case(batch=2, sizes=(301,), taps=(5,), stride=3, padding=4, padding_mode="reflect"),
     "3d": Case(batch=2, sizes=(5, 6, 11), taps=(2, 3, 3), stride=(2, 1, 2), dilation=(1, 2, 1), padding=(1, 2, 1)),
     "3d_modes": Case(sizes=(4, 5, 9), taps=(3, 3, 3), padding=2, padding_mode=("circular", "replicate", "reflect")),
@@ -214,7 +222,7 @@ def fenced(array, at_end):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @each_machine
 @each_order
-@pytest.mark.parametrize("name", ["stride_2", "pointwise", "3d", "taps_in_blocks_depthwise"])
+@pytest.mark.parametrize("name", ["stride_2", "pointwise", "3d", "taps_in_blocks_depthwise", "fused_depthwise"])
 def test_nothing_outside_an_array_is_touched_at_any_alignment(machine, order, name):
     case = dataclasses.replace(SHAPES[name], input=order, weight=order, bias=FIRST, residual=order)
     case = dataclasses.replace(case, filters=case.filters if case.filters < 8 else 17)
@@ -224,7 +232,8 @@ def test_nothing_outside_an_array_is_touched_at_any_alignment(machine, order, na
         arrays = {name: fenced(array.array, at_end) for name, array in placed.items()}
         workspace = fenced(np.zeros(choice.workspace_bytes, np.uint8), at_end)
         addresses = [arrays[name].ctypes.data for name in ("input", "weight", "bias", "residual", "output")]
-        cpu.build(choice, 0).run(*addresses, workspace.ctypes.data, 0)
+        more = [arrays[name].ctypes.data for name in ("scale", "shift", "gain") if name in arrays]
+        cpu.build(choice, 0).run(*addresses, workspace.ctypes.data, 0, *more)
         assert _reference.first_wrong(arrays["output"], result, allowed) is None
 
 

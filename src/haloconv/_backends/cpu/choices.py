@@ -19,6 +19,7 @@ _MAX_WORKSPACE_BYTES = 32 << 20  # the library's promise
 _FMA_PER_CYCLE = 2  # vectors
 _FMA_LATENCY_CYCLES = 4
 _COPY_CYCLES = 2.5  # for a vector that comes from beyond L2, or is transposed
+_PROLOGUE_COPIES = 4  # a prologue with an exponential costs about as much as this many copies
 _ROW_CYCLES = 8  # to start and end a short loop
 _CALL_CYCLES = 60  # to find a halo row's source and call the copy
 _TASK_CYCLES = 500  # to take a task and divide its number into coordinates
@@ -148,6 +149,7 @@ class Tiled(Choice):
         else:
             halo_row = self._copy_cycles(tiling.halo_channels, halo_width)
             epilogue = self._copy_cycles(tiling.tile_filters * math.prod(tiling.tile[:-1]), width)
+        halo_row *= 1 + _PROLOGUE_COPIES * self.problem.transforms_input
         halo = tiling.halo_pixels // halo_width * (_CALL_CYCLES + halo_row)
         filter = self._copy_cycles(tiling.tile_filters, tiling.block.terms)  # in place too, it must come from afar
         blocks = self.problem.terms / tiling.block.terms

@@ -12,8 +12,10 @@ from haloconv._backends.cpu.routines.copy import copy
 from haloconv._backends.cpu.routines.epilogue import epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
 from haloconv._backends.cpu.routines.plain import plain
+from haloconv._backends.cpu.routines.prologue import prologue
 from haloconv._backends.cpu.routines.tiled import tiled
 from haloconv._backends.cpu.tiling import term_step
+from haloconv._problem import Problem
 
 _LONG_SECONDS = 0.03  # shorter calls end before anyone misses a Ctrl-C; longer ones hide the hand-over to a helper
 _JobBlock = ctypes.c_int64 * records.JOB_WORDS
@@ -32,8 +34,11 @@ class Program:
     def pack(self, weight: int, packed: int, stream: int) -> None:
         raise TypeError("the CPU back end reads filters in place, so there is nothing to pack")
 
-    def run(self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int) -> None:
-        job = _JobBlock(input, weight, bias, residual, output, workspace, *self._job_tail)
+    def run(
+        self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int, *more: int
+    ) -> None:
+        scale, shift, gain, *_ = *more, 0, 0, 0
+        job = _JobBlock(input, weight, bias, residual, output, workspace, scale, shift, gain, *self._job_tail)
         count = min(self._most_threads, threads.thread_limit()) if self._most_threads > 1 else 1
         is_long = self._core_seconds > _LONG_SECONDS * count
         if count == 1 and not is_long:
@@ -41,6 +46,11 @@ class Program:
         else:
             stop = functools.partial(job.__setitem__, records.STOP_WORD, 1)
             threads.run(functools.partial(self._entry, job), stop, count, is_long)
+
+
+def _prologue_options(problem: Problem) -> tuple[bool, bool, str | None]:
+    activation = problem.input_activation
+    return problem.scale is not None, problem.shift is not None, activation.name if activation else None
 
 
 def build_plain(choice: Plain) -> Program:
@@ -53,6 +63,8 @@ def build_plain(choice: Plain) -> Program:
         problem.bias and problem.bias.dtype,
         problem.residual is not None,
         problem.activation and problem.activation.name,
+        problem.gain is not None,
+        *_prologue_options(problem),
     )
     return Program(choice, entry, records.words([choice.task_outputs]))
 
@@ -61,6 +73,7 @@ def build_tiled(choice: Tiled) -> Program:
     problem, tiling, micro = choice.problem, choice.tiling, choice.tiling.micro
     routine = functools.partial(routine_address, choice.target.machine)
     dtype, activation = problem.input.dtype, problem.activation and problem.activation.name
+    has_residual, has_gain = problem.residual is not None, problem.gain is not None
     rows = tiling.halo_rows()
     tables = tuple(map(records.words, (tiling.term_offsets(), tiling.row_offsets(), itertools.chain(*rows))))
     term_offsets, row_offsets, halo_rows = map(ctypes.addressof, tables)
@@ -70,8 +83,10 @@ def build_tiled(choice: Tiled) -> Program:
         copy_input=routine(copy, dtype),
         copy_weight=routine(copy, problem.weight.dtype),
         copy_bias=routine(copy, problem.bias.dtype) if problem.bias else 0,
+        copy_gain=routine(copy, "float32") if has_gain else 0,
+        prologue=routine(prologue, micro.along_filters, *_prologue_options(problem)) if problem.transforms_input else 0,
         multiply=routine(multiply, micro),
-        epilogue=routine(epilogue, micro.along_filters, dtype, problem.residual is not None, activation),
+        epilogue=routine(epilogue, micro.along_filters, dtype, has_residual, activation, has_gain),
         term_offsets=term_offsets,
         row_offsets=row_offsets,
         halo_rows=halo_rows,
@@ -95,6 +110,7 @@ def build_tiled(choice: Tiled) -> Program:
         sums_row_step=tiling.sums_row_step,
         panel_offset=tiling.panel_offset,
         bias_offset=tiling.bias_offset,
+        gain_offset=tiling.gain_offset,
         sums_offset=tiling.sums_offset,
         scratch_bytes=tiling.scratch_bytes,
     )

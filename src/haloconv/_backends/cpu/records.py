@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from haloconv._problem import PADDING_MODES, Axis, Operand, Problem
+from haloconv._problem import PADDING_MODES, Activation, Axis, Operand, Problem
 
 T = TypeVar("T")
 AXES = 4  # the batch is one more axis, with one tap; absent axes have size 1 and come first
@@ -43,6 +43,9 @@ class Job(NamedTuple, Generic[T]):
     residual: T
     output: T
     workspace: T
+    scale: T
+    shift: T
+    gain: T
     geometry: T
     schedule: T  # the kernel family's own record
     tasks: T
@@ -58,7 +61,8 @@ class Geometry(Generic[T]):
     groups: T
     channels: T  # per group
     filters: T  # per group
-    size: tuple[T, ...]
+    size: tuple[T, ...]  # after upsampling
+    upsample_log2: tuple[T, ...]
     out_size: tuple[T, ...]
     taps: tuple[T, ...]
     stride: tuple[T, ...]
@@ -75,7 +79,13 @@ class Geometry(Generic[T]):
     bias_step: T
     residual_channel_step: T
     output_channel_step: T
+    scale_sample_step: T  # where this or the shift's is not 0, the first axis is the batch
+    scale_channel_step: T
+    shift_sample_step: T
+    shift_channel_step: T
+    gain_step: T
     slope_bits: T  # leaky_relu's slope, as a float32
+    input_slope_bits: T
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,8 @@ class Schedule(Generic[T]):
     copy_input: T  # the addresses of routines
     copy_weight: T
     copy_bias: T  # 0 without a bias
+    copy_gain: T  # 0 without a gain
+    prologue: T  # 0 where the input is only copied
     multiply: T
     epilogue: T
     term_offsets: T  # the addresses of tables
@@ -110,6 +122,7 @@ class Schedule(Generic[T]):
     sums_row_step: T
     panel_offset: T
     bias_offset: T
+    gain_offset: T
     sums_offset: T
     scratch_bytes: T
 
@@ -139,23 +152,28 @@ def _walks(problem: Problem) -> list[_Walk]:
     given = [_Walk(Axis(problem.batch, 1), _step(input, 0), 0, _step(residual, 0), _step(output, 0))]
     for dimension, axis in enumerate(problem.axes, start=2):
         given.append(_Walk(axis, *(_step(operand, dimension) for operand in (input, weight, residual, output))))
+    first = [given.pop(0)] if _step(problem.scale, 0) or _step(problem.shift, 0) else []  # a halo row has one sample
     walks: list[_Walk] = []
     for walk in given:
         if walks and _continues(walks[-1], walk):
             walks[-1] = walk._replace(axis=replace(walk.axis, size=walks[-1].axis.size * walk.axis.size))
         elif walk.axis.padded_size > 1:
             walks.append(walk)
-    return [_Walk(Axis(1, 1))] * (AXES - len(walks)) + walks
+    return first + [_Walk(Axis(1, 1))] * (AXES - len(first) - len(walks)) + walks
+
+
+def _slope_bits(activation: Activation | None) -> int:
+    return int(struct.unpack("i", bytes(ctypes.c_float(activation.slope if activation else 0)))[0])
 
 
 def geometry_of(problem: Problem) -> Geometry[int]:
     axes, input_step, weight_step, residual_step, output_step = zip(*_walks(problem), strict=True)
-    slope = ctypes.c_float(problem.activation.slope if problem.activation else 0)
     return Geometry(
         groups=problem.groups,
         channels=problem.in_channels,
         filters=problem.out_channels,
         size=tuple(axis.size for axis in axes),
+        upsample_log2=tuple(axis.upsample.bit_length() - 1 for axis in axes),
         out_size=tuple(axis.out_size for axis in axes),
         taps=tuple(axis.taps for axis in axes),
         stride=tuple(axis.stride for axis in axes),
@@ -172,5 +190,11 @@ def geometry_of(problem: Problem) -> Geometry[int]:
         bias_step=_step(problem.bias, 0),
         residual_channel_step=_step(problem.residual, 1),
         output_channel_step=_step(problem.output, 1),
-        slope_bits=struct.unpack("i", bytes(slope))[0],
+        scale_sample_step=_step(problem.scale, 0),
+        scale_channel_step=_step(problem.scale, 1),
+        shift_sample_step=_step(problem.shift, 0),
+        shift_channel_step=_step(problem.shift, 1),
+        gain_step=_step(problem.gain, 0),
+        slope_bits=_slope_bits(problem.activation),
+        input_slope_bits=_slope_bits(problem.input_activation),
     )

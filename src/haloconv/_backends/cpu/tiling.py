@@ -133,7 +133,7 @@ class HaloAxis:
 
 @dataclass(frozen=True)
 class Tiling:
-    """Scratch is `halo | panel | bias | sums`, all float32. The panel is one block of the task's filters.
+    """Scratch is `halo | panel | bias | gain | sums`, all float32. The panel is one block of the task's filters.
 
                   vectors along positions            vectors along filters
         halo      [channel][phases][pixel]           [phases][pixel][channel]
@@ -228,8 +228,12 @@ class Tiling:
         return self.panel_offset + round_up(panel_bytes, LINE_BYTES)
 
     @property
-    def sums_offset(self) -> int:
+    def gain_offset(self) -> int:
         return self.bias_offset + round_up(self.tile_filters * FLOAT_BYTES, LINE_BYTES)
+
+    @property
+    def sums_offset(self) -> int:
+        return self.gain_offset + round_up(self.tile_filters * FLOAT_BYTES, LINE_BYTES)
 
     @cached_property
     def scratch_bytes(self) -> int:

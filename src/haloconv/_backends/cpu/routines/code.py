@@ -43,7 +43,7 @@ class Int:
     __add__ = __radd__ = _binary("add")
     __mul__ = __rmul__ = _binary("mul")
     __sub__, __floordiv__, __mod__ = _binary("sub"), _binary("sdiv"), _binary("srem")
-    __and__, __or__ = _binary("and_"), _binary("or_")
+    __and__, __or__, __rshift__ = _binary("and_"), _binary("or_"), _binary("ashr")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     equals, differs = _comparison("=="), _comparison("!=")
 

@@ -33,7 +33,7 @@ def each_task(code: Code, job_address: Int, tasks: Int) -> Iterator[Int]:
 
 
 def source_index(geometry: Geometry[Int], axis: int, index: Int) -> tuple[Int, Int]:
-    """The index in the image that a padded one reads, and whether there is one; if not, the value is zero."""
+    """The index in memory that a padded one reads, and whether there is one; if not, the value is zero."""
     size, mode = geometry.size[axis], geometry.mode[axis]
     before = index < 0
     images = {
@@ -44,4 +44,4 @@ def source_index(geometry: Geometry[Int], axis: int, index: Int) -> tuple[Int, I
     outside, source = before | (index >= size), index
     for name, image in images.items():
         source = (outside & mode.equals(PADDING_MODES.index(name))).choose(image, source)
-    return source, (source >= 0) & (source < size)
+    return source >> geometry.upsample_log2[axis], (source >= 0) & (source < size)

@@ -1,11 +1,19 @@
-"""From a task's sums to the output: bias, residual, activation and the one rounding."""
+"""From a task's sums to the output: gain, bias, residual, activation and the one rounding."""
 
 from typing import NamedTuple
 
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, Geometry, Schedule
 from haloconv._backends.cpu.routines.code import Code, Int, Value, dot, vector
 from haloconv._backends.cpu.routines.common import read_job
-from haloconv._backends.cpu.routines.numerics import Floats, activate, broadcast, load, narrow, stored_type
+from haloconv._backends.cpu.routines.numerics import (
+    Floats,
+    activate,
+    broadcast,
+    load,
+    narrow,
+    scaled_and_shifted,
+    stored_type,
+)
 from haloconv._problem import ITEM_BYTES, DType
 
 
@@ -17,7 +25,9 @@ class _Dimension(NamedTuple):
     output_step: Int
 
 
-def epilogue(code: Code, along_filters: bool, dtype: DType, has_residual: bool, activation: str | None) -> None:
+def epilogue(
+    code: Code, along_filters: bool, dtype: DType, has_residual: bool, activation: str | None, has_gain: bool
+) -> None:
     """routine(job, sums, bias, residual, output, filters, *extent), with each array's address at the task's corner."""
     job_address, sums, bias, residual, output, filters, *extent = code.arguments(6 + AXES)
     job = read_job(job_address)
@@ -51,12 +61,13 @@ def epilogue(code: Code, along_filters: bool, dtype: DType, has_residual: bool, 
             corner + dot(indices, step) for corner, step in zip((sums, bias, residual, output), steps, strict=True)
         )
 
+        def by_filter(values: Int, column: Int) -> Floats:
+            return load(values, "float32", lanes, column * FLOAT_BYTES) if along_filters else broadcast(values, lanes)
+
         def results(column: Int, residuals: Int) -> Value:
             total = load(sums_row, "float32", lanes, column * FLOAT_BYTES)
-            if along_filters:
-                total += load(bias_row, "float32", lanes, column * FLOAT_BYTES)
-            else:
-                total += broadcast(bias_row, lanes)
+            gain = by_filter(bias_row + schedule.gain_offset - schedule.bias_offset, column) if has_gain else None
+            total = scaled_and_shifted(total, gain, by_filter(bias_row, column))
             if has_residual:
                 total += load(residuals, dtype, lanes)
             return narrow(activate(total, activation, geometry.slope_bits), dtype)

@@ -142,6 +142,12 @@ def broadcast(address: Int, lanes: int, offset: Int | int = 0) -> Floats:
     return Floats(address.code, address.code.splat(address.load(F32, offset), lanes))
 
 
+def scaled_and_shifted(x: Floats, scale: Floats | None, shift: Floats | None) -> Floats:
+    if scale is None:
+        return x if shift is None else x + shift
+    return x * scale if shift is None else x.multiply_add(scale, shift)
+
+
 def _polynomial(x: Floats, coefficients: Sequence[float]) -> Floats:
     """The constant term comes first."""
     total = x.like(coefficients[-1])

@@ -3,12 +3,21 @@
 from haloconv._backends.cpu.records import AXES, Geometry
 from haloconv._backends.cpu.routines.code import Code, Int, Variable, dot, unravel
 from haloconv._backends.cpu.routines.common import each_task, read_job, return_if_stopped, source_index
-from haloconv._backends.cpu.routines.numerics import Floats, activate, load, narrow
+from haloconv._backends.cpu.routines.numerics import Floats, activate, load, narrow, scaled_and_shifted
 from haloconv._problem import DType
 
 
 def plain(
-    code: Code, dtype: DType, weight_dtype: DType, bias_dtype: DType | None, has_residual: bool, activation: str | None
+    code: Code,
+    dtype: DType,
+    weight_dtype: DType,
+    bias_dtype: DType | None,
+    has_residual: bool,
+    activation: str | None,
+    has_gain: bool,
+    has_scale: bool,
+    has_shift: bool,
+    input_activation: str | None,
 ) -> None:
     """routine(job). A task is a run of outputs; the schedule is one word, their number."""
     (job_address,) = code.arguments(1)
@@ -19,12 +28,23 @@ def plain(
     outputs = geometry.groups * geometry.filters * batch * depth * height * width
     zero = Floats.zeros(code, 1)
 
-    def tap_sum(pixels: Int, weights: Int, exists: Int) -> Floats:
+    def transformed(pixel: Floats, sample: Int, channel: Int) -> Floats:
+        scale = shift = None
+        if has_scale:
+            offset = sample * geometry.scale_sample_step + channel * geometry.scale_channel_step
+            scale = load(job.scale, "float32", 1, offset)
+        if has_shift:
+            offset = sample * geometry.shift_sample_step + channel * geometry.shift_channel_step
+            shift = load(job.shift, "float32", 1, offset)
+        return activate(scaled_and_shifted(pixel, scale, shift), input_activation, geometry.input_slope_bits)
+
+    def tap_sum(pixels: Int, weights: Int, exists: Int, sample: Int, group: Int) -> Floats:
         total = Variable(code, zero.value)
         with code.loop(0, geometry.channels) as channel:
             pixel = Variable(code, zero.value)
             with code.when(exists):
-                pixel.set(load(pixels, dtype, 1, channel * geometry.input_channel_step).value)
+                stored = load(pixels, dtype, 1, channel * geometry.input_channel_step)
+                pixel.set(transformed(stored, sample, group * geometry.channels + channel).value)
             weight = load(weights, weight_dtype, 1, channel * geometry.weight_channel_step)
             total.set(weight.multiply_add(Floats(code, pixel.get()), Floats(code, total.get())).value)
         return Floats(code, total.get())
@@ -39,7 +59,7 @@ def plain(
                 source, inside = source_index(geometry, i, index)
                 pixels, exists = pixels + source * geometry.input_step[i], exists & inside
             weights = job.weight + filter * geometry.weight_filter_step + dot(tap, geometry.weight_step)
-            total.set((tap_sum(pixels, weights, exists) + Floats(code, total.get())).value)
+            total.set((tap_sum(pixels, weights, exists, position[0], group) + Floats(code, total.get())).value)
         return Floats(code, total.get())
 
     with (
@@ -48,6 +68,8 @@ def plain(
     ):
         filter, *position = unravel(index, [geometry.groups * geometry.filters, *geometry.out_size])
         total = window_sum(filter // geometry.filters, filter, position)
+        if has_gain:
+            total *= load(job.gain, "float32", 1, filter * geometry.gain_step)
         if bias_dtype:
             total += load(job.bias, bias_dtype, 1, filter * geometry.bias_step)
         if has_residual:

@@ -1,4 +1,4 @@
-"""The tiled family's entry: takes tasks, and for each calls the copy, the main loop and the epilogue in turn."""
+"""The tiled family's entry: takes tasks, and for each calls the copy, prologue, main loop and epilogue."""
 
 import functools
 import operator
@@ -27,6 +27,7 @@ class _Worker:
         self.halo = workspace + take_ticket(job_address, NEXT_SLOT_WORD) * self.schedule.scratch_bytes
         self.panel = self.halo + self.schedule.panel_offset
         self.bias = self.halo + self.schedule.bias_offset
+        self.gain = self.halo + self.schedule.gain_offset
         self.sums = self.halo + self.schedule.sums_offset
 
     def clear_operands(self) -> None:
@@ -34,11 +35,11 @@ class _Worker:
         floats = self.schedule.sums_offset // FLOAT_BYTES
         self.schedule.copy_input.call(self.halo, 0, FLOAT_BYTES, 0, 0, 0, 1, floats)
 
-    def load_halo_row(self, to: Int, image: Int, at: list[Int], channels: Int) -> None:
+    def load_halo_row(self, to: Int, at: list[Int], first_channel: Int, channels: Int) -> None:
         """Copies one row of every channel, from the padded coordinates `at` on."""
         geometry, schedule = self.geometry, self.schedule
         sources, insides = zip(*(source_index(geometry, axis, at[axis]) for axis in range(AXES - 1)), strict=True)
-        row = image + dot(sources, geometry.input_step[:-1])
+        row = self.job.input + first_channel * geometry.input_channel_step + dot(sources, geometry.input_step[:-1])
         row_exists: Int = functools.reduce(operator.and_, insides)
         width, stride, step = geometry.size[-1], geometry.stride[-1], geometry.input_step[-1]
 
@@ -51,17 +52,24 @@ class _Worker:
             return row_exists.choose(is_mapped.choose(1, length), schedule.halo_width)
 
         with self.code.spans(schedule.halo_width, length_at) as (pixel, pixels):
-            index, inside = source_index(geometry, AXES - 1, at[-1] + pixel * stride)
-            source = (row_exists & inside).choose(row + index * step, 0)
-            along_channels = (schedule.halo_channel_step, geometry.input_channel_step, channels)
-            along_pixels = (schedule.halo_pixel_step, step * stride, pixels)
-            order = (along_pixels, along_channels) if self.micro.along_filters else (along_channels, along_pixels)
-            to_steps, source_steps, shape = zip(*order, strict=True)
-            schedule.copy_input.call(to + pixel * schedule.halo_pixel_step, *to_steps, source, *source_steps, *shape)
+            start, index = to + pixel * schedule.halo_pixel_step, at[-1] + pixel * stride
+            exists = row_exists & source_index(geometry, AXES - 1, index)[1]
+            # With upsampling, the even pixels are evenly spaced in memory, and so are the odd ones: a copy for each.
+            halving = geometry.upsample_log2[-1]
+            with self.code.loop(0, pixels.min(halving + 1)) as parity:
+                source = row + source_index(geometry, AXES - 1, index + parity * stride)[0] * step
+                count = (pixels - parity + halving) >> halving
+                by_channel = (schedule.halo_channel_step, geometry.input_channel_step, channels)
+                by_pixel = (schedule.halo_pixel_step * (halving + 1), step * stride, count)
+                order = (by_pixel, by_channel) if self.micro.along_filters else (by_channel, by_pixel)
+                to_steps, source_steps, shape = zip(*order, strict=True)
+                first = start + parity * schedule.halo_pixel_step
+                schedule.copy_input.call(first, *to_steps, exists.choose(source, 0), *source_steps, *shape)
+            with self.code.when(exists & schedule.prologue.differs(0)):
+                schedule.prologue.call(self.job_address, start, pixels, sources[0], first_channel, channels)
 
     def load_halo(self, first_channel: Int, channels: Int, position: list[Int], tap: list[Int]) -> None:
         geometry, schedule = self.geometry, self.schedule
-        image = self.job.input + first_channel * geometry.input_channel_step
         corner = [
             position[i] * geometry.stride[i] + tap[i] * geometry.dilation[i] - geometry.pad_before[i]
             for i in range(AXES)
@@ -69,7 +77,7 @@ class _Worker:
         with self.code.loop(0, schedule.halo_row_count) as row:
             entry = schedule.halo_rows + row * ((1 + AXES) * WORD_BYTES)
             at = [corner[i] + entry.word(1 + i) for i in range(AXES)]
-            self.load_halo_row(self.halo + entry.word(0), image, at, channels)
+            self.load_halo_row(self.halo + entry.word(0), at, first_channel, channels)
 
     def load_panel(self, weights: Int, filters: Int, channels: Int, taps: list[Int]) -> None:
         """Evenly spaced terms are one matrix with the filters; otherwise each tap's channels are."""
@@ -124,6 +132,9 @@ class _Worker:
         with self.code.when(schedule.copy_bias.differs(0)):
             bias = job.bias + filter * geometry.bias_step
             schedule.copy_bias.call(self.bias, 0, FLOAT_BYTES, bias, 0, geometry.bias_step, 1, filters)
+        with self.code.when(schedule.copy_gain.differs(0)):
+            gain = job.gain + filter * geometry.gain_step
+            schedule.copy_gain.call(self.gain, 0, FLOAT_BYTES, gain, 0, geometry.gain_step, 1, filters)
         residual = job.residual + filter * geometry.residual_channel_step + dot(position, geometry.residual_step)
         output = job.output + filter * geometry.output_channel_step + dot(position, geometry.output_step)
         schedule.epilogue.call(self.job_address, self.sums, self.bias, residual, output, filters, *extent)
