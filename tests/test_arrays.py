@@ -163,17 +163,6 @@ def test_one_filter_expanded_over_all_groups(library):
     assert_equal(conv2d(library.put(X), weight, groups=4), torch_conv2d(X, W[:1, :1].repeat(4, 0), groups=4))
 
 
-def test_a_backward_pass_fails_instead_of_losing_gradients(torch):
-    input, weight = TORCH.put(X), torch.nn.Parameter(TORCH.put(W))
-    result = conv2d(input, weight).relu_()
-    assert_equal(result, torch_conv2d(X, W).clip(0))
-    with pytest.raises(NotImplementedError, match="no gradient"):
-        result.sum().backward()
-    for context in torch.no_grad, torch.inference_mode:
-        with context():
-            assert not conv2d(input, weight, out=torch.empty(2, 6, 5, 6)).requires_grad
-
-
 def test_autograd_notices_that_out_was_overwritten(torch):
     out = torch.zeros(2, 6, 5, 6)
     loss = (out * torch.ones(1, requires_grad=True)).sum()

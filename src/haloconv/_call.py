@@ -169,6 +169,8 @@ class Call:
                 raise ArgumentError(f"out overlaps {ARRAY_NAMES[i]}; it may share memory only by being the residual")
 
     def run(self, addresses: list[int], arrays: Arrays) -> Any:
+        if self.library.needs_gradient(arrays):
+            return self.library.run_with_gradient(self, addresses, arrays)
         input, weight, bias, residual, output, *more = addresses
         result = arrays[4]
         if result is None:

@@ -67,6 +67,13 @@ class Library(ABC):
         """The result's axes from the outermost. All are in N C ... order; `layout_order` is the named layout's."""
         return memory_order(input.shape, input.strides, layout_order)
 
+    def needs_gradient(self, arrays: tuple[Any, ...]) -> bool:
+        return False
+
+    def run_with_gradient(self, call: Any, addresses: list[int], arrays: tuple[Any, ...]) -> Any:
+        """Stands in for `call.run` where `needs_gradient` holds."""
+        raise TypeError(f"{self.name} arrays have no gradients")
+
     def finish(self, result: Any, arrays: tuple[Any, ...]) -> Any:
         """The last step of a call; `arrays` are input, weight, bias, residual, out and any others."""
         return result

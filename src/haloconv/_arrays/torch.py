@@ -7,20 +7,9 @@ from typing import Any
 import torch
 
 from haloconv._arrays.base import Device, Library, View, alignment_of
+from haloconv._arrays.torch_gradient import Differentiable
 from haloconv._errors import ArgumentError
 from haloconv._strides import channels_last_order, memory_order, suggests_channels_last
-
-
-class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
-    """Marks a result, so that a backward pass through it fails instead of leaving gradients silently empty."""
-
-    @staticmethod
-    def forward(context: Any, result: list[Any], *sources: Any) -> Any:
-        return result[0]
-
-    @staticmethod
-    def backward(context: Any, gradient: Any) -> None:
-        raise NotImplementedError("haloconv.conv2d has no gradient; use torch.nn.functional.conv2d to train")
 
 
 class Torch(Library):
@@ -75,11 +64,21 @@ class Torch(Library):
     def finish(self, result: Any, arrays: tuple[Any, ...]) -> Any:
         if arrays[4] is not None:
             torch.autograd.graph.increment_version(result)  # as any in-place operation does, for autograd's checks
+        return result
+
+    def needs_gradient(self, arrays: tuple[Any, ...]) -> bool:
         if torch.is_grad_enabled():
             for array in arrays:
                 if array is not None and getattr(array, "requires_grad", False):  # a packed filter has no such flag
-                    return _NoGradient.apply([result], array)
-        return result
+                    return True
+        return False
+
+    def run_with_gradient(self, call: Any, addresses: list[int], arrays: tuple[Any, ...]) -> Any:
+        if arrays[4] is not None:
+            raise ArgumentError("out= has no gradient, but an argument requires one; omit it, or use torch.no_grad()")
+        if not isinstance(arrays[1], torch.Tensor):
+            raise ArgumentError("weight is packed, but an argument requires a gradient; pass the filter itself")
+        return Differentiable.apply(call, addresses, *arrays)
 
 
 TORCH = Torch()
