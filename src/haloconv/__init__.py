@@ -1,8 +1,17 @@
 """Convolution by implicit GEMM, from any layout, with no scratch that grows with the image."""
 
+import importlib
+from types import ModuleType
+
 from haloconv._functional import conv2d, plan, tune
 from haloconv._plan import PackedFilter, Plan
 from haloconv._prologue import Prologue
 
 __version__ = "0.1.0"
 __all__ = ["PackedFilter", "Plan", "Prologue", "conv2d", "plan", "tune"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":  # on first use, as it imports PyTorch
+        return importlib.import_module("haloconv.torch")
+    raise AttributeError(f"module 'haloconv' has no attribute {name!r}")

@@ -1,0 +1,108 @@
+"""Which nodes of a graph may share memory, and which may write to it. Every doubt counts as a yes."""
+
+import inspect
+from collections.abc import Collection, Iterable
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from haloconv.torch._nodes import BatchNorm, Convolution, Step, example, name_of
+
+# Memory is named by the node that allocates it. Inputs may overlap in any call, so theirs has the one name None.
+Memory = frozenset[Node | None]
+
+# These return a view or a copy, as the strides allow, so an example that was copied proves nothing.
+_VIEW_OR_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as", "to"}
+_ASSIGNMENTS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"}
+_ASSIGNMENTS |= {"iand", "ior", "ixor", "ilshift", "irshift"}
+_UPDATE_STATISTICS = {"batch_norm", "native_batch_norm", "instance_norm"}
+_CHANGE_GEOMETRY = {"as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
+_CHANGE_GEOMETRY |= {"swapaxes_", "swapdims_"}
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_aggregate(example(node), lambda value: found.append(value) if isinstance(value, torch.Tensor) else None)
+    return found
+
+
+def _storages(node: Node) -> set[int | None]:
+    return {x.untyped_storage()._cdata if x.layout == torch.strided else None for x in tensors_of(node)}
+
+
+def is_in_place(node: Node) -> bool:
+    """Whether the node says that it overwrites its first argument."""
+    name = name_of(node)
+    if name.strip("_") in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
+        return True
+    if inspect.isfunction(node.target):
+        positional = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False))
+        return bool({**positional, **node.kwargs}.get("inplace"))
+    return False
+
+
+def examples_hold(graph: Graph) -> bool:
+    """A change of shape in place also changes the examples of earlier nodes, which then mislead."""
+    return not any(name_of(node) in _CHANGE_GEOMETRY for node in graph.nodes)
+
+
+class Effects:
+    """Describes the graph as it was before any rewriting."""
+
+    def __init__(self, graph: Graph, steps: dict[Node, Step]) -> None:
+        self._nodes = list(graph.nodes)
+        self.position = {node: i for i, node in enumerate(self._nodes)}
+        self.memory: dict[Node, Memory] = {}
+        self._written: dict[Node, Memory] = {}
+        for node in self._nodes:
+            self.memory[node] = self._memory_of(node)
+            self._written[node] = self._written_by(node, steps.get(node))
+
+    def _union(self, nodes: Iterable[Node]) -> Memory:
+        return frozenset().union(*(self.memory[node] for node in nodes))
+
+    def _memory_of(self, node: Node) -> Memory:
+        if node.op in ("placeholder", "get_attr"):
+            return frozenset([None])
+        if example(node) is None:
+            return self._union(node.all_input_nodes)
+        if not (storages := _storages(node)):
+            return frozenset()
+        unsure = name_of(node) in _VIEW_OR_COPY
+        shared = [source for source in node.all_input_nodes if unsure or storages & _storages(source)]
+        return self._union(shared) | {node}
+
+    def _written_by(self, node: Node, step: Step | None) -> Memory:
+        name, sources = name_of(node), node.all_input_nodes
+        if node.op == "output" or isinstance(step, Convolution | BatchNorm):
+            return frozenset()
+        if not name or name in _UPDATE_STATISTICS or "out" in node.kwargs or example(node) is None:
+            return self._union(sources)
+        if is_in_place(node):
+            return self._union(sources[:1] if node.args and isinstance(node.args[0], Node) else sources)
+        return frozenset()
+
+    def is_fresh(self, node: Node) -> bool:
+        return self.memory[node] == {node}
+
+    def is_private(self, node: Node) -> bool:
+        """Whether its one user alone could tell that it was overwritten."""
+        sources = [source for source in node.all_input_nodes if self.memory[source] & self.memory[node]]
+        return len(node.users) == 1 and None not in self.memory[node] and all(map(self.is_private, sources))
+
+    def unchanged(self, values: Iterable[Node], start: Node, end: Node, apart_from: Collection[Node] = ()) -> bool:
+        """Whether no node between the two writes to the values."""
+        memory = self._union(values)
+        return not any(self._written[node] & memory for node in self._between(start, end) if node not in apart_from)
+
+    def same_state(self, start: Node, end: Node) -> bool:
+        """A call with no result is there to switch something: autocast, gradients or the stream."""
+        return all(example(node) is not None for node in self._between(start, end))
+
+    def is_constant_until(self, value: Node | None, end: Node) -> bool:
+        """Whether an optional operand can be read at the very start of the graph, in place of at `end`."""
+        return value is None or (value.op == "placeholder" and self.unchanged([value], self._nodes[0], end))
+
+    def _between(self, start: Node, end: Node) -> list[Node]:
+        return self._nodes[self.position[start] + 1 : self.position[end]]

@@ -1,0 +1,240 @@
+"""What a node of a Dynamo graph does, whichever way the model spelt it.
+
+Dynamo records the model's own calls, such as `F.silu(x)` or `x += y`, each with an example of its result: a tensor
+with a dtype, shape and strides but no data. Sizes and even floats may be symbols.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from haloconv.torch import _operators
+from haloconv.torch._operators import Pairs
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    input: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Step):
+    """The same values, perhaps in another dtype or memory order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Step):
+    weight: Node
+    bias: Node | None
+    stride: tuple[int, ...]
+    padding: Pairs
+    dilation: tuple[int, ...]
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
+class GroupNorm(Step):
+    groups: int
+    weight: Node | None
+    bias: Node | None
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class BatchNorm(Step):
+    """With running statistics."""
+
+    mean: Node
+    variance: Node
+    weight: Node | None
+    bias: Node | None
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(Step):
+    name: str | tuple[str, float]  # as `conv2d` takes it
+
+
+@dataclass(frozen=True, eq=False)
+class Upsample(Step):
+    """To the nearest pixel, by two."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pad(Step):
+    padding: Pairs
+    mode: str
+
+
+@dataclass(frozen=True, eq=False)
+class Add(Step):
+    other: Node
+
+
+def example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def is_image(node: Any) -> bool:
+    """A batch of images that haloconv can read, whose sizes do not depend on data."""
+    value = example(node)
+    plain = type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided
+    return plain and value.dim() == 4 and not _operators.why_not(value) and all(map(hint, value.shape))
+
+
+def hint(size: Any) -> Any:
+    """A size's value in the first call, or None. Unlike `int`, it does not tie the graph to that value."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def name_of(node: Node) -> str:
+    """The name of the method, or of PyTorch's or Python's function, that the node calls; else nothing."""
+    if node.op == "call_method":
+        return str(node.target)
+    module = getattr(node.target, "__module__", None) or ""
+    known = module.partition(".")[0] in ("torch", "_operator", "math", "builtins") and "_ops" not in module
+    return getattr(node.target, "__name__", "") if node.op == "call_function" and known else ""
+
+
+def _constant(value: Any) -> Any:
+    """A symbol becomes its present value, and Dynamo compiles again if that ever changes."""
+    value = example(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_constant, value))
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return int(value) if isinstance(value, torch.SymInt) else float(value)
+    return value
+
+
+def _pair(value: Any) -> tuple[Any, ...]:
+    values = value if isinstance(value := _constant(value), tuple) else (value,)
+    return values * (2 // len(values))
+
+
+def _is(value: Any, number: float) -> bool:
+    return not isinstance(example(value), torch.Tensor) and bool(_constant(value) == number)
+
+
+# Each reader has the parameters of the function that it reads.
+
+
+def _conv2d(
+    input: Node, weight: Node, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
+) -> Step:
+    if padding == "same":
+        reaches = [(taps - 1) * d for taps, d in zip(_pair(example(weight).shape[2:]), _pair(dilation), strict=True)]
+        rows, columns = ((reach // 2, reach - reach // 2) for reach in reaches)
+    else:
+        rows, columns = ((width, width) for width in _pair(0 if padding == "valid" else padding))
+    return Convolution(input, weight, bias, _pair(stride), (rows, columns), _pair(dilation), _constant(groups))
+
+
+def _group_norm(
+    input: Node, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, cudnn_enabled: Any = True
+) -> Step:
+    return GroupNorm(input, _constant(num_groups), weight, bias, _constant(eps))
+
+
+def _batch_norm(
+    input: Node,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Step | None:
+    return None if training else BatchNorm(input, running_mean, running_var, weight, bias, _constant(eps))
+
+
+def _activation(name: str) -> Callable[..., Step]:
+    return lambda input, inplace=False: Activation(input, name)
+
+
+def _leaky_relu(input: Node, negative_slope: Any = 0.01, inplace: bool = False) -> Step:
+    return Activation(input, ("leaky_relu", _constant(negative_slope)))
+
+
+def _gelu(input: Node, approximate: str = "none") -> Step:
+    return Activation(input, "gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+def _hardtanh(input: Node, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Step | None:
+    return Activation(input, "relu6") if _is(min_val, 0) and _is(max_val, 6) else None
+
+
+def _interpolate(
+    input: Node, size: Any = None, scale_factor: Any = None, mode: str = "nearest", *_: Any, **__: Any
+) -> Step | None:
+    if mode not in ("nearest", "nearest-exact") or not is_image(input):
+        return None
+    if size is None:
+        return Upsample(input) if _pair(scale_factor) == (2, 2) else None
+    sizes = size if isinstance(size := example(size), tuple | list) else (size, size)
+    doubles = all(example(new) == 2 * old for new, old in zip(sizes, example(input).shape[2:], strict=True))
+    return Upsample(input) if doubles else None
+
+
+def _pad(input: Node, pad: Any, mode: str = "constant", value: Any = None) -> Step | None:
+    widths = [*_constant(pad), 0, 0, 0, 0]
+    left, right, top, bottom = widths[:4]
+    if any(widths[4:]) or min(widths) < 0 or not (value is None or _is(value, 0)):
+        return None
+    return Pad(input, ((top, bottom), (left, right)), "zeros" if mode == "constant" else mode)
+
+
+def _add(input: Any, other: Any, *, alpha: Any = 1) -> Step | None:
+    return Add(input, other) if is_image(input) and is_image(other) and _is(alpha, 1) else None
+
+
+def _scale(input: Any, other: Any, *, rounding_mode: Any = None) -> Step | None:
+    return Copy(input) if rounding_mode is None and _is(other, 1) else None
+
+
+def _dropout(input: Node, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Step | None:
+    return Copy(input) if not training or _is(p, 0) else None
+
+
+def _copy(input: Node, *_: Any, **__: Any) -> Step:
+    return Copy(input)
+
+
+_SPELLINGS: list[tuple[Callable[..., Step | None], tuple[Any, ...]]] = [
+    (_conv2d, (torch.conv2d, torch.ops.haloconv.conv2d.default)),
+    (_group_norm, (F.group_norm, torch.group_norm)),
+    (_batch_norm, (F.batch_norm,)),
+    (_activation("relu"), (F.relu, torch.relu, torch.relu_, "relu", "relu_")),
+    (_activation("relu6"), (F.relu6,)),
+    (_activation("silu"), (F.silu,)),
+    (_leaky_relu, (F.leaky_relu, F.leaky_relu_)),
+    (_gelu, (F.gelu,)),
+    (_hardtanh, (F.hardtanh, F.hardtanh_)),
+    (_interpolate, (F.interpolate,)),
+    (_pad, (F.pad, torch._C._nn.pad)),
+    (_add, (operator.add, operator.iadd, torch.add, "add", "add_")),
+    (_scale, (operator.mul, operator.imul, torch.mul, "mul", "mul_")),
+    (_scale, (operator.truediv, operator.itruediv, torch.div, "div", "div_")),
+    (_dropout, (F.dropout, F.dropout2d)),
+    (_copy, (torch.clone, "clone", "contiguous", "to", "type_as", "float", "half", "bfloat16")),
+]
+_READERS = {target: reader for reader, targets in _SPELLINGS for target in targets}
+
+
+def read(node: Node) -> Step | None:
+    """None for all that cannot be a part of a fused convolution."""
+    reader = _READERS.get(node.target) if node.op in ("call_function", "call_method") else None
+    result = example(node)
+    if reader is None or "out" in node.kwargs or type(result) is not torch._subclasses.FakeTensor:
+        return None
+    step = reader(*node.args, **node.kwargs)
+    source = example(step.input) if step else None
+    if not isinstance(source, torch.Tensor) or source.device != result.device:
+        return None
+    return None if _operators.why_not(source) or _operators.why_not(result) else step

@@ -1,0 +1,161 @@
+"""Runs a model's convolution modules on haloconv, by shadowing each one's `_conv_forward`."""
+
+import weakref
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+from haloconv._errors import ArgumentError
+from haloconv._functional import prepare
+from haloconv._options import KERNEL_VARIABLE, kernel_from_environment
+from haloconv.torch import _operators
+
+Model = TypeVar("Model")
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_PLAIN = (torch.Tensor, nn.Parameter)
+
+# Asked on every call, so bound once; the public spellings of the last four cost several times as much.
+_is_compiling = torch.compiler.is_compiling
+_is_grad_enabled = torch.is_grad_enabled
+_any_autocast = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_in_func_transform = torch._C._are_functorch_transforms_active
+
+
+def _padding(module: Any) -> Any:
+    """As PyTorch reads it: from one attribute for a number of zeros, and from another for all else."""
+    if module.padding_mode == "zeros" and not isinstance(module.padding, str):
+        return module.padding
+    left, right, top, bottom = module._reversed_padding_repeated_twice
+    return (top, bottom), (left, right)
+
+
+def _pair(value: Any) -> tuple[Any, ...]:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    return values * 2 if len(values) == 1 else values
+
+
+def _why_not_tensors(input: Any, weight: Any, bias: Any) -> str | None:
+    for tensor in (input, weight) if bias is None else (input, weight, bias):
+        if tensor.dtype != input.dtype or tensor.device != input.device:
+            return "its tensors differ in dtype or device"
+    return _operators.why_not(input)
+
+
+class _ConvForward:
+    """One module's `_conv_forward`. It reads the module's attributes and is given its weights anew on every call."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = weakref.ref(module)  # a cycle would keep a deleted model's memory until the next collection
+        self.refusal: str | None = None  # why the last call ran on PyTorch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ConvForward, (self.module(),)  # so a deep copy or a pickle refers to its own module
+
+    def __call__(self, input: Any, weight: Any, bias: Any) -> Any:
+        module: Any = self.module()
+        if _is_compiling():
+            input, weight, bias = _operators.autocast(input, weight, bias)
+            if _why_not_tensors(input, weight, bias):
+                return nn.Conv2d._conv_forward(module, input, weight, bias)
+            return _through_operator(module, input, weight, bias)
+        if type(input) not in _PLAIN or type(weight) not in _PLAIN:
+            return self._on_pytorch("it was given a tensor subclass", input, weight, bias)
+        if _is_jit_tracing() or _in_func_transform() or forward_ad._current_level >= 0:
+            return self._on_pytorch("it ran under torch.jit, torch.func or forward-mode AD", input, weight, bias)
+        if _any_autocast():
+            input, weight, bias = _operators.autocast(input, weight, bias)
+        dtype = input.dtype
+        if weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
+            return self._on_pytorch("its tensors differ in dtype", input, weight, bias)  # for PyTorch's own error
+
+        arrays = (input, weight, bias, None, None)
+        spelt = (2, module.stride, _padding(module), module.dilation, module.groups, module.padding_mode,
+                 "NCHW", "OIHW", None, None, False, None, kernel_from_environment())  # fmt: skip
+        try:
+            call, addresses = prepare(arrays, spelt, None)
+        except ArgumentError as error:
+            if KERNEL_VARIABLE in str(error):
+                raise
+            refusal = _operators.why_not(input) or str(error)
+        else:
+            self.refusal = None
+            if _dispatch_modes() or (_is_grad_enabled() and call.library.needs_gradient(arrays)):
+                return _through_operator(module, input, weight, bias)
+            return call.run(addresses, arrays)
+        return self._on_pytorch(refusal, input, weight, bias)
+
+    def _on_pytorch(self, refusal: str, input: Any, weight: Any, bias: Any) -> Any:
+        result = nn.Conv2d._conv_forward(self.module(), input, weight, bias)
+        self.refusal = refusal  # only now: a call that PyTorch refuses too ran nowhere
+        return result
+
+
+def _through_operator(module: Any, input: Any, weight: Any, bias: Any) -> Any:
+    rows, columns = (_pair(padding) for padding in _pair(_padding(module)))
+    stride, dilation = _pair(module.stride), _pair(module.dilation)
+    return _operators.conv2d(input, weight, bias, stride, (rows, columns), dilation, module.groups, module.padding_mode)
+
+
+def _is_patched(module: Any) -> bool:
+    return isinstance(vars(module).get("_conv_forward"), _ConvForward)
+
+
+def _why_not_module(module: Any) -> str | None:
+    if not isinstance(module, nn.Conv2d):
+        return f"haloconv has no kernels for {type(module).__name__}"
+    if not _is_patched(module) and getattr(module._conv_forward, "__func__", None) is not nn.Conv2d._conv_forward:
+        return f"{type(module).__name__} has a _conv_forward of its own"
+    return None
+
+
+def _bypasses_hook(module: Any) -> bool:
+    """Whether a subclass's `forward` calls a functional convolution itself, as far as the names in it tell."""
+    names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+    return any("conv2d" in name for name in names) and "_conv_forward" not in names
+
+
+def _convolutions(model: Any) -> list[tuple[str, Any]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return [(name, module) for name, module in model.named_modules() if isinstance(module, _CONVOLUTIONS)]
+
+
+def patch(model: Model) -> Model:
+    """Makes every `Conv2d` in the model run on haloconv, and returns the same model.
+
+    Classes, parameters and `state_dict` stay as they are. `report` lists the layers that stay with PyTorch.
+    """
+    for _, module in _convolutions(model):
+        if _why_not_module(module) is None:
+            module._conv_forward = _ConvForward(module)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undoes `patch`, and returns the same model."""
+    for _, module in _convolutions(model):
+        if _is_patched(module):
+            del module._conv_forward
+    return model
+
+
+def report(model: Any) -> dict[str, str]:
+    """The convolution modules that run on PyTorch, by name, each with the reason. It is empty if there are none.
+
+    It judges by each module's class, its present weight and its last eager call.
+    """
+    reasons = {}
+    for name, module in _convolutions(model):
+        reason = _why_not_module(module)
+        if reason is None and not _is_patched(module):
+            reason = "it is not patched"
+        if reason is None and _bypasses_hook(module):
+            reason = f"{type(module).__name__}.forward does not call _conv_forward"
+        if reason := reason or _operators.why_not(module.weight) or module._conv_forward.refusal:
+            reasons[name] = reason
+    return reasons

@@ -1,0 +1,75 @@
+"""Where each fused convolution writes: in which memory order, and whether over its residual."""
+
+from torch.fx import Graph, Node
+
+from haloconv._strides import channels_last_order, dense_strides, memory_order
+from haloconv.torch._effects import Effects, tensors_of
+from haloconv.torch._fusion import Fusion
+from haloconv.torch._nodes import example, hint, is_image, name_of
+
+CHANNELS_FIRST, CHANNELS_LAST = (0, 1, 2, 3), channels_last_order(4)
+CHANNELS_LAST_DEVICES = {"cuda"}  # where the fast prologues, upsampling and moments need that order
+
+# These take any strides, give the same values whatever the strides, and are about as fast in either order.
+_INDIFFERENT = {
+    *("add", "sub", "mul", "div", "truediv", "iadd", "isub", "imul", "itruediv", "neg", "clamp"),
+    *("relu", "relu6", "leaky_relu", "silu", "gelu", "sigmoid", "tanh", "hardtanh", "hardswish", "hardsigmoid", "mish"),
+    *("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "mean", "batch_norm", "interpolate", "pad", "cat"),
+}
+
+
+def _eager_order(node: Node) -> tuple[int, ...]:
+    shape, strides = tuple(map(hint, example(node).shape)), tuple(map(hint, example(node).stride()))
+    if strides == dense_strides(shape, CHANNELS_FIRST):
+        return CHANNELS_FIRST
+    return memory_order(shape, strides, CHANNELS_LAST)
+
+
+def result_orders(graph: Graph, fusions: list[Fusion]) -> dict[Node, tuple[int, ...]]:
+    """Channels-last where nothing but speed can show it, and elsewhere the order that eager PyTorch gives."""
+    fused = {node for fusion in fusions for node in fusion.nodes}
+    unobserved: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if all(
+            user in fused or _hides_order(node, user) or (user in unobserved and _is_indifferent(user))
+            for user in node.users
+        ):
+            unobserved.add(node)
+    return {
+        node: CHANNELS_LAST
+        if node in unobserved and example(node).device.type in CHANNELS_LAST_DEVICES
+        else _eager_order(node)
+        for node in (fusion.result for fusion in fusions)
+    }
+
+
+def _hides_order(node: Node, user: Node) -> bool:
+    """A look at its size, or the flattening of single pixels, as after a classifier's global pooling."""
+    if name_of(user) == "flatten" and is_image(node):
+        return tuple(map(hint, example(node).shape[2:])) == (1, 1) and example(user).dim() <= 2
+    return name_of(user) in ("size", "numel", "dim")
+
+
+def _is_indifferent(node: Node) -> bool:
+    return name_of(node).removesuffix("_") in _INDIFFERENT
+
+
+def dying_residuals(fusions: list[Fusion], effects: Effects) -> set[Node]:
+    """The results that may overwrite their residuals, as the graph owns that memory and never reads it again."""
+    runs_at = {node: fusion.result for fusion in fusions for node in fusion.nodes}
+    results = set(runs_at.values())
+
+    def dies(residual: Node, fusion: Fusion) -> bool:
+        if residual not in results and not effects.is_fresh(residual):
+            return False
+        if residual in (fusion.input, fusion.convolution.weight):
+            return False
+        for user in residual.users:
+            if effects.position[runs_at.get(user, user)] > effects.position[fusion.result]:
+                return False
+            makes_a_view = bool(tensors_of(user)) and not effects.is_fresh(user)
+            if user not in runs_at and (makes_a_view or example(user) is None):
+                return False
+        return True
+
+    return {fusion.result for fusion in fusions if fusion.residual and dies(fusion.residual, fusion)}

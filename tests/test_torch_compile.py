@@ -1,0 +1,370 @@
+"""The torch.compile back end: its results equal eager PyTorch's, and the fusions really happen."""
+
+import copy
+import importlib.metadata
+import tomllib
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import haloconv
+from haloconv._call import ARRAY_NAMES
+from haloconv._options import Options
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+patch = haloconv.torch.patch
+
+each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+maybe_patched = pytest.mark.parametrize("prepare", [lambda model: model, patch], ids=["plain", "patched"])
+
+
+@pytest.fixture(autouse=True)
+def _fresh_inference():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    flags = torch.backends.cudnn.conv
+    before, flags.fp32_precision = flags.fp32_precision, "ieee"
+    with torch.no_grad():
+        yield
+    flags.fp32_precision = before
+
+
+@pytest.fixture(autouse=True)
+def _cudas_layouts(monkeypatch):
+    monkeypatch.setattr("haloconv.torch._placement.CHANNELS_LAST_DEVICES", {"cpu", "cuda"})
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """A record of each fused convolution that runs. It keeps no tensor alive."""
+    records, convolve = [], haloconv.torch._fused.convolve
+
+    def record(arrays, spelt, norm):
+        out = arrays[4]
+        records.append(
+            SimpleNamespace(
+                **Options(*spelt)._asdict(),
+                has={name for name, array in zip(ARRAY_NAMES, arrays, strict=True) if array is not None},
+                gathers=norm is not None,
+                in_place=out is arrays[3],
+                channels_last=out.stride(1) == 1,
+                dtype=out.dtype,
+                alive=len({id(x) for earlier in records if (x := earlier.out()) is not None} | {id(out)}),
+                out=weakref.ref(out),
+            )
+        )
+        return convolve(arrays, spelt, norm)
+
+    monkeypatch.setattr(haloconv.torch._fused, "convolve", record)
+    return records
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="haloconv", fullgraph=True, **options)
+
+
+def assert_close(actual, expected, tolerance=2e-4):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_stride=True)
+
+
+def check(function, *inputs):
+    """Results, their strides, and what became of the inputs."""
+    ours, theirs = copy.deepcopy(inputs), copy.deepcopy(inputs)
+    assert_close((compiled(function)(*ours), ours), (function(*theirs), theirs))
+
+
+def conv(x, weight):
+    return F.conv2d(x, weight, padding=1)
+
+
+def tensors():
+    return torch.randn(2, 4, 6, 5), torch.randn(4, 4, 3, 3) / 6
+
+
+class Block(nn.Module):
+    def __init__(self, channels, filters, stride):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(channels, filters, 3, stride, 1, bias=False), nn.BatchNorm2d(filters))
+        self.second = nn.Sequential(nn.Conv2d(filters, filters, 3, 1, 1, bias=False), nn.BatchNorm2d(filters))
+        projection = nn.Sequential(nn.Conv2d(channels, filters, 1, stride, bias=False), nn.BatchNorm2d(filters))
+        self.shortcut, self.relu = projection if stride > 1 else nn.Identity(), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        y = self.second(self.relu(self.first(x)))
+        y += self.shortcut(x)
+        return self.relu(y)
+
+
+def with_statistics(model):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            for tensor in module.running_mean, module.running_var, *module.parameters():
+                tensor.uniform_(0.5, 1.5)
+    return model.eval()
+
+
+def resnet(device="cpu"):
+    stem = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 5), nn.ReLU(True)
+    return with_statistics(nn.Sequential(*stem, Block(8, 8, 1), Block(8, 16, 2), *head)).to(device)
+
+
+def autoencoder(device="cpu"):
+    model = pytest.importorskip("diffusers").AutoencoderKL(
+        block_out_channels=(16, 32),
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        layers_per_block=1,
+        norm_num_groups=4,
+    )
+    return model.eval().to(device)
+
+
+def test_the_entry_point_names_the_back_end():
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+    entry = importlib.metadata.EntryPoint("haloconv", project["entry-points"]["torch_dynamo_backends"]["haloconv"], "")
+    assert entry.load() is torch._dynamo.lookup_backend("haloconv")
+
+
+# ---- Whole models
+
+
+@each_device
+@maybe_patched
+def test_a_vae_decoder(device, prepare, fused):
+    model, latent = autoencoder(device), torch.randn(2, 4, 8, 6, device=device)
+    expected = model.decode(latent).sample
+    assert_close(compiled(prepare(model).decode)(latent).sample, expected)
+    blocks = 6
+    assert len(fused) == 2 * blocks + 5  # two before the blocks, a shortcut, the upsampler's and the last
+    assert sum("prologue.scale" in call.has and call.input_activation == "silu" for call in fused) == 2 * blocks + 1
+    assert sum(call.gathers for call in fused) == 2 * blocks  # all but the norm that follows attention
+    assert sum(call.upsample == 2 for call in fused) == 1
+    assert sum("residual" in call.has for call in fused) == blocks
+    assert [i for i, call in enumerate(fused[:-1]) if not call.channels_last] == [3]  # attention takes a view of it
+    assert sum(call.in_place for call in fused) == blocks - 1  # all but that one, whose residual has the other order
+    assert max(call.alive for call in fused) <= 3
+
+
+@each_device
+def test_dynamic_sizes_compile_once(device, fused):
+    model = autoencoder(device).decoder
+    decode = compiled(model, dynamic=True)
+    for i, shape in enumerate([(2, 4, 8, 6), (3, 4, 5, 9)]):
+        latent = torch.randn(shape, device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert_close(decode(latent), model(latent))
+    assert sum(call.gathers for call in fused) == 2 * 12 and sum(call.upsample == 2 for call in fused) == 2
+
+
+@each_device
+@maybe_patched
+def test_autocast(device, prepare, fused):
+    model, latent = autoencoder(device).decoder, torch.randn(1, 4, 8, 6, device=device)
+    exact = model(latent)
+    with torch.autocast(device, torch.bfloat16):
+        eager = model(latent)
+        ours = compiled(prepare(model))(latent)
+    assert ours.dtype == eager.dtype and (ours - exact).norm() < 1.5 * (eager - exact).norm()
+    assert {call.dtype for call in fused} == {torch.bfloat16} and sum(call.gathers for call in fused) == 12
+
+
+@each_device
+@maybe_patched
+def test_a_resnet_folds_its_live_batch_norms(device, prepare, fused):
+    model, x = resnet(device), torch.randn(2, 3, 14, 12, device=device)
+    twin = prepare(copy.deepcopy(model))
+    run = compiled(twin)
+    with torch.inference_mode():
+        assert_close(run(x), model(x))
+        assert len(fused) == 6 and all("gain" in call.has for call in fused)
+        assert [call.activation for call in fused].count("relu") == 5 and sum(call.in_place for call in fused) == 2
+        assert all(call.channels_last for call in fused)
+        for each in model, twin:
+            each[0].weight.data += 0.1
+            each[4].second[1].running_var.data *= 3
+        assert_close(run(x), model(x))
+
+
+def test_more_batch_norms_cost_no_more_operators():
+    model = with_statistics(nn.Sequential(*(Block(4, 4, 1) for _ in range(3))))
+    run, x = compiled(model), torch.randn(1, 4, 5, 5)
+    run(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run(x)
+    names = [event.name for event in profile.events()]
+    assert names.count("aten::rsqrt_") == 1 and names.count("aten::cat") == 4
+
+
+@each_device
+@maybe_patched
+def test_gradients(device, prepare):
+    model, x = resnet(device).train(), torch.randn(2, 3, 14, 12, device=device)
+    twin = prepare(copy.deepcopy(model))
+    with torch.enable_grad():
+        for run in model, compiled(twin):
+            run(x).square().sum().backward()
+    assert_close([p.grad for p in twin.parameters()], [p.grad for p in model.parameters()], 1e-3)
+    assert_close(twin.state_dict(), model.state_dict())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [resnet, lambda device: autoencoder(device).decoder], ids=["resnet", "vae"])
+def test_a_side_stream_and_a_cuda_graph(make):
+    model = make("cuda")
+    x = torch.randn(2, 3 if make is resnet else 4, 14, 12, device="cuda")
+    run, stream, graph = compiled(model), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        assert_close(run(x), model(x))
+    with torch.cuda.graph(graph):
+        result = run(x)
+    x += 1
+    graph.replay()
+    assert_close(result, model(x))
+
+
+# ---- Each link of the chain
+
+
+@pytest.mark.parametrize(
+    ("layer", "field", "value"),
+    [
+        (nn.ZeroPad2d((0, 1, 2, 0)), "padding", ((2, 0), (0, 1))),
+        (nn.ReflectionPad2d(1), "padding_mode", "reflect"),
+        (nn.CircularPad2d(1), "padding_mode", "circular"),
+        (nn.ConstantPad2d(1, 2.0), "padding", ((0, 0), (0, 0))),
+        (nn.ZeroPad2d(-1), "padding", ((0, 0), (0, 0))),
+        (nn.Upsample(size=(12, 10)), "upsample", 2),
+        (nn.Upsample(size=(12, 11)), "upsample", 1),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), "upsample", 1),
+        (nn.ReLU6(), "input_activation", "relu6"),
+        (nn.GELU("tanh"), "input_activation", "gelu_tanh"),
+        (nn.LeakyReLU(0.2), "input_activation", ("leaky_relu", 0.2)),
+        (nn.SiLU(inplace=True), "input_activation", None),  # the caller sees its input change
+        (nn.BatchNorm2d(4, affine=False), "has", {"input", "weight", "bias", "out", *ARRAY_NAMES[5:7]}),
+    ],
+    ids=str,
+)
+def test_what_comes_before(layer, field, value, fused):
+    check(with_statistics(nn.Sequential(layer, nn.Conv2d(4, 4, 3))), tensors()[0])
+    assert getattr(fused[0], field) == value
+
+
+def test_the_whole_chain_is_one_call(fused):
+    before = nn.GroupNorm(2, 4), nn.SiLU(True), nn.Dropout(), nn.Upsample(scale_factor=2), nn.ZeroPad2d(1)
+    model = with_statistics(nn.Sequential(*before, nn.Conv2d(4, 4, 2, padding="same"), nn.BatchNorm2d(4)))
+    check(lambda x, r: F.gelu(r + model(x).contiguous()), tensors()[0], torch.randn(2, 4, 14, 12))
+    (call,) = fused
+    assert call.has == set(ARRAY_NAMES) and not call.in_place
+    assert (call.input_activation, call.upsample, call.padding, call.activation) == ("silu", 2, ((1, 2),) * 2, "gelu")
+
+
+def test_unbatched_and_float64_convolutions_run_unfused(fused):
+    check(lambda x, w: (conv(x[0], w).relu(), conv(x.double(), w.double()).relu()), *tensors())
+    assert not fused
+
+
+# ---- What must not be fused, reordered or overwritten
+
+
+def input_changes_before_the_sum(x, w):
+    y = conv(x, w)
+    x.mul_(2)
+    return y + x
+
+
+def input_changes_through_a_view(x, w):
+    y = F.silu(x)
+    x[:, 0] = 1
+    return conv(y, w)
+
+
+def norm_input_changes_after_it_is_written(x, w):
+    y = conv(x, w)
+    y[:, 0].add_(3)
+    return conv(F.group_norm(y, 2), w)
+
+
+def residual_is_the_input(x, w):
+    y = conv(x, w)
+    return conv(y, w) + y
+
+
+def residual_lives_in_a_view(x, w):
+    y = conv(x, w)
+    view = y[0]
+    return conv(x, w) + y, view
+
+
+def residual_is_read_by_a_later_chain(x, w):
+    y = x.sin()
+    early = conv(y, w)
+    late = conv(x, w) + y
+    return early + late, late
+
+
+def sum_goes_into_the_input(x, w):
+    x += conv(x, w)
+    return x.relu()
+
+
+def sum_broadcasts(x, w):
+    return conv(x, w) + x[:1, :, :1]
+
+
+def sum_of_itself(x, w):
+    y = conv(x, w)
+    return y + y
+
+
+def result_is_viewed_after_pooling(x, w):
+    return F.max_pool2d(conv(x, w), 2).view(2, -1), conv(x, w).as_strided((4, 4), (7, 1))
+
+
+def shape_changes_in_place(x, w):
+    return conv(x, w).transpose_(2, 3).relu()
+
+
+def autocast_ends_inside_the_chain(x, w):
+    with torch.autocast("cpu", torch.bfloat16):
+        y = conv(x.round(), (6 * w).round())
+    return conv(y.relu().float(), w)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        input_changes_before_the_sum,
+        input_changes_through_a_view,
+        norm_input_changes_after_it_is_written,
+        residual_is_the_input,
+        residual_lives_in_a_view,
+        residual_is_read_by_a_later_chain,
+        sum_goes_into_the_input,
+        sum_broadcasts,
+        sum_of_itself,
+        result_is_viewed_after_pooling,
+        shape_changes_in_place,
+        autocast_ends_inside_the_chain,
+    ],
+)
+def test_hazards(function, fused):
+    check(function, *tensors())
+    assert not any(call.in_place for call in fused)
+
+
+def test_gradients_are_switched_off_inside_the_graph(fused):
+    model = with_statistics(nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)))
+
+    def frozen(x):
+        with torch.no_grad():
+            y = model(x)
+        return y.relu()
+
+    with torch.enable_grad():
+        check(frozen, tensors()[0])
+    assert "gain" in fused[0].has and fused[0].activation is None
