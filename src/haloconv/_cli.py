@@ -1,5 +1,6 @@
 """The `haloconv` command. It exits with 0 if all is well, 1 for a wrong result, and 2 if it could not do the job."""
 
+import functools
 import importlib.metadata
 import itertools
 import platform
@@ -21,6 +22,8 @@ from haloconv import _backends, _cache, _planner, _tuner, _winners
 from haloconv._bench import case_files, report, runner, save, verify
 from haloconv._bench.cases import MODES, Mode
 from haloconv._bench.machine import Machine, cuda_backend, find_device, open_machine
+from haloconv._bench.models import cases as model_cases
+from haloconv._bench.models import results as model_results
 from haloconv._bench.results import Result, Run, summarise
 from haloconv._bench.roofline import measure_roofline
 from haloconv._bench.workload import Workload, compile_plans
@@ -43,6 +46,7 @@ _stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _CASES_HELP = (
     f"Suites ({', '.join(case_files.SUITES)}), case files, - for standard input, or the numbers {case_files.ROW_FORM}."
 )
+_MODELS_HELP = f"Or whole models ({', '.join(model_cases.MODELS)}), as {model_cases.FORM}."
 Cases = Annotated[list[str], typer.Argument(help=_CASES_HELP, show_default=False)]
 ModeOption = Annotated[
     list[str] | None,
@@ -59,14 +63,15 @@ DeviceOption = Annotated[
 
 @app.command()
 def bench(
-    cases: Annotated[list[str] | None, typer.Argument(help=_CASES_HELP)] = None,
+    cases: Annotated[list[str] | None, typer.Argument(help=f"{_CASES_HELP} {_MODELS_HELP}")] = None,
     mode: ModeOption = None,
     device: DeviceOption = None,
     against: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME,...",
-            help="Who runs beside haloconv: cudnn, cublas, onednn, im2col, plain, or none. Default: all that can.",
+            help="Who runs beside haloconv: cudnn, cublas, onednn, im2col, plain, or none. For models: "
+            f"{', '.join(model_cases.CONTENDERS)}. Default: all that can.",
         ),
     ] = None,
     format: Annotated[str, typer.Option(metavar="table|ggml", help="What to print.")] = "table",
@@ -79,6 +84,10 @@ def bench(
 
     With no CASES it runs a selection that takes about a minute.
     """
+    if cases and any(case.startswith(model_cases.PREFIX) for case in cases):
+        _one_of("for models, --format", format, ("table",))
+        _bench_models(cases, mode or [], device, against, output or [])
+        return
     as_ggml, outputs, modes = _one_of("--format", format, ("table", "ggml")) == "ggml", output or [], _modes(mode)
     loaded = case_files.load(cases or [], _warn)
     save.validate_outputs(outputs, [*case_files.SUITES.values(), *_input_paths(cases or [])])
@@ -112,6 +121,40 @@ def bench(
         _stdout.print("", report.summary_table(summarise(run.results), run.device), sep="\n")
     _save(run, filter(save.is_plot, outputs))
     _exit_if_wrong(run.results)
+
+
+def _bench_models(
+    arguments: list[str], mode: list[str], device: str | None, against: list[str] | None, outputs: list[Path]
+) -> None:
+    modes = _names("for models, --mode", mode, (*model_cases.MODES, "all"))
+    names = _names("for models, --against", against or [*model_cases.CONTENDERS], (*model_cases.CONTENDERS, "none"))
+    for path in outputs:
+        if path.suffix.lower() not in save.DATA_SUFFIXES:
+            raise ArgumentError(f"for models, --output {path} must end in {' or '.join(save.DATA_SUFFIXES)}")
+    save.validate_outputs(outputs, list(case_files.SUITES.values()))
+    machine = open_machine(device, _warn)
+    cases = [case for argument in arguments for case in model_cases.parse(argument, machine.device.kind)]
+    modes = [*model_cases.MODES] if "all" in modes else modes or [_default_mode(machine.device.kind).name]
+
+    from haloconv._bench.models.runner import measure  # it imports PyTorch, which is optional
+
+    versions = machine.versions() | {case.model.package: _installed(case.model.package) for case in cases}
+    _stdout.print(Text(machine.name, "bold"), soft_wrap=True)
+    _stdout.print(", ".join(f"{name} {version}" for name, version in versions.items()), soft_wrap=True)
+    results, tell = [], functools.partial(_stderr.print, soft_wrap=True)
+    for case, name in itertools.product(cases, modes):
+        for result in measure(case, MODES[name], machine, model_cases.contenders(names), tell):
+            results.append(result)
+            _stdout.print(model_results.table(result), soft_wrap=True)
+            for path in outputs:
+                model_results.save(results, machine.name, versions, path)
+    wrong = [
+        (each, entry) for each in results for entry in each.entries if entry.contender.is_ours and each.is_wrong(entry)
+    ]
+    for result, entry in wrong:
+        errors = f"its error is {entry.error.relative:.2e}, and eager PyTorch's {result.eager_error.relative:.2e}"
+        tell(f"Failed: {entry.contender.name} on {result.label}: {errors}")
+    raise typer.Exit(1 if wrong else 0)
 
 
 @app.command()

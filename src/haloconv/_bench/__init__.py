@@ -7,4 +7,5 @@ verify, timing      the element-wise check, and the clock
 roofline, results   the ceilings, and what a run found
 runner              one measurement from start to end
 report, save, plot  results for people and for programs
+models/             whole networks in PyTorch
 """

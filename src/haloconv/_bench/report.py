@@ -19,7 +19,7 @@ def printable(name: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in name)
 
 
-def _figure(value: float | None, scale: float = 1) -> str:
+def figure(value: float | None, scale: float = 1) -> str:
     """Three digits or more, and no exponent."""
     if value is None:
         return "-"
@@ -28,16 +28,16 @@ def _figure(value: float | None, scale: float = 1) -> str:
     return f"{value:.{decimals}f}"
 
 
-def _speedup(value: float | None) -> Text:
+def speedup_text(value: float | None) -> Text:
     return Text("-") if value is None else Text(f"{value:.2f}x", "red" if value < 1 else "green")
 
 
 def preamble(run: Run) -> Text:
-    products = ", ".join(f"{name} {_figure(speed, 1e-12)}" for name, speed in run.roofline.flops_per_second.items())
+    products = ", ".join(f"{name} {figure(speed, 1e-12)}" for name, speed in run.roofline.flops_per_second.items())
     return Text.assemble(
         (run.device + "\n", "bold"),
         ", ".join(f"{name} {version}" for name, version in run.versions.items()) + "\n",
-        f"Roofline: {products} TFLOP/s; memory {_figure(run.roofline.bytes_per_second, 1e-9)} GB/s",
+        f"Roofline: {products} TFLOP/s; memory {figure(run.roofline.bytes_per_second, 1e-9)} GB/s",
     )
 
 
@@ -56,12 +56,12 @@ def layer(result: Result) -> Text:
 def _entry(result: Result, entry: Entry) -> Text:
     standing = Text("best peer" if entry is result.best_peer else "baseline" if entry.role == "baseline" else "")
     cells = (
-        Text(_figure(entry.seconds, 1e6)),
-        Text(_figure(result.tflops(entry))),
+        Text(figure(entry.seconds, 1e6)),
+        Text(figure(result.tflops(entry))),
         Text(f"{result.roofline_share(entry):.0%}"),
         Text("-" if entry.extra_bytes is None else f"{entry.extra_bytes / 2**20:.1f}"),
         Text("-" if entry.host_seconds is None else f"{entry.host_seconds * 1e6:.1f}"),
-        _speedup(result.speedup) if entry.role == "ours" else standing,
+        speedup_text(result.speedup) if entry.role == "ours" else standing,
         Text("WRONG", "red") if entry.fault else Text("ok"),
     )
     name = f"{entry.name} {result.kernel}" if entry.role == "ours" else entry.name
@@ -83,10 +83,10 @@ def summary_table(summaries: Sequence[Summary], device: str) -> Table:
         table.add_row(
             Text(printable(summary.suite)),
             summary.mode,
-            _speedup(summary.speedup),
+            speedup_text(summary.speedup),
             f"{summary.losses}/{summary.compared}",
             Text(f"{summary.wrong}/{summary.layers}", "red" if summary.wrong else ""),
-            _speedup(summary.worst_speedup),
+            speedup_text(summary.worst_speedup),
             Text(printable(summary.worst_layer or "-")),
         )
     return table

@@ -49,7 +49,7 @@ def save(run: Run, path: Path) -> None:
         path.write_text(text, encoding="utf-8", errors="replace", newline="")
 
 
-def _rounded(value: float | None, scale: float = 1) -> float | None:
+def rounded(value: float | None, scale: float = 1) -> float | None:
     return None if value is None else float(f"{value * scale:.6g}")
 
 
@@ -66,9 +66,9 @@ def _layer_fields(result: Result) -> dict[str, Any]:
         "cwhn": int(case.cwhn),
         "kernel_offset": case.weight_offset,
         "kernel": result.kernel,
-        "floor_us": _rounded(result.floor_seconds, 1e6),
+        "floor_us": rounded(result.floor_seconds, 1e6),
         "best_peer": result.best_peer and result.best_peer.name,
-        "speedup": _rounded(result.speedup),
+        "speedup": rounded(result.speedup),
         "notes": "; ".join(result.notes),
     }
 
@@ -77,11 +77,11 @@ def _entry_fields(result: Result, entry: Entry) -> dict[str, Any]:
     return {
         "contender": entry.name,
         "role": entry.role,
-        "time_us": _rounded(entry.seconds, 1e6),
-        "tflops": _rounded(result.tflops(entry)),
-        "roofline_share": _rounded(result.roofline_share(entry)),
+        "time_us": rounded(entry.seconds, 1e6),
+        "tflops": rounded(result.tflops(entry)),
+        "roofline_share": rounded(result.roofline_share(entry)),
         "extra_bytes": entry.extra_bytes,
-        "host_us": _rounded(entry.host_seconds, 1e6),
+        "host_us": rounded(entry.host_seconds, 1e6),
         "calls": entry.calls,
         "check": "wrong" if entry.fault else "ok",
         "fault": entry.fault,
@@ -114,6 +114,10 @@ def _csv(run: Run) -> str:
         for result in run.results
         for entry in result.entries
     ]
+    return csv_text(rows)
+
+
+def csv_text(rows: Sequence[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)  # a ; in a name may not start a cell
     writer.writerows([list(rows[0]), *(map(_as_text, row.values()) for row in rows)])
