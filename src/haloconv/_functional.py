@@ -19,6 +19,7 @@ ActivationName = str | tuple[str, float] | None
 _MAX_CALLS = 1024  # several large networks' layers; planning one again takes milliseconds and no compile
 _calls: dict[Hashable, Call] = {}
 _calls_lock = threading.Lock()
+generation = 0  # a prepared call that someone keeps is out of date once this changes
 
 
 def _options(library: Library, input: Any, spelt: tuple[Any, ...]) -> Options:
@@ -145,6 +146,7 @@ def tune(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Plan:
     From then on `conv2d` and `plan` use it for such a call, in this process and in later ones. It reads the arrays and
     writes none of them. It takes a few seconds, mostly to compile, and waits for the device.
     """
+    global generation
     from haloconv import _tuner
 
     if isinstance(weight, PackedFilter):
@@ -157,4 +159,5 @@ def tune(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Plan:
         _tuner.tune(call, identify(call.library, arrays)[0])
         with _calls_lock:
             _calls.clear()
+            generation += 1
     return Plan(arrays, call.options)

@@ -7,9 +7,11 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
+from haloconv import _functional
+from haloconv._arrays.torch import TORCH
+from haloconv._call import Arrays, Call
 from haloconv._errors import ArgumentError
-from haloconv._functional import prepare
-from haloconv._options import KERNEL_VARIABLE, kernel_from_environment
+from haloconv._options import KERNEL_VARIABLE, Options, kernel_from_environment
 from haloconv.torch import _operators
 
 Model = TypeVar("Model")
@@ -18,6 +20,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 _PLAIN = (torch.Tensor, nn.Parameter)
 
 # Asked on every call, so bound once; the public spellings of the last four cost several times as much.
+_identify, _default_precision = TORCH.identify, TORCH.default_precision
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
 _any_autocast = torch._C._is_any_autocast_enabled
@@ -46,12 +49,26 @@ def _why_not_tensors(input: Any, weight: Any, bias: Any) -> str | None:
     return _operators.why_not(input)
 
 
+def _prepare(module: Any, arrays: Arrays) -> Call | str:
+    """The call, or why PyTorch must take it. If it is simply wrong, PyTorch then raises its own exception."""
+    if refusal := _why_not_tensors(*arrays[:3]):
+        return refusal
+    geometry = (module.stride, _padding(module), module.dilation, module.groups, module.padding_mode)
+    try:
+        return _functional.prepare(arrays, Options(2, *geometry, kernel=kernel_from_environment()), None)[0]
+    except ArgumentError as error:
+        if KERNEL_VARIABLE in str(error):
+            raise
+        return str(error)
+
+
 class _ConvForward:
     """One module's `_conv_forward`. It reads the module's attributes and is given its weights anew on every call."""
 
     def __init__(self, module: Any) -> None:
         self.module = weakref.ref(module)  # a cycle would keep a deleted model's memory until the next collection
         self.refusal: str | None = None  # why the last call ran on PyTorch
+        self.last: tuple[Any, Any] = (None, None)  # a key and its call: one comparison is cheaper than a look-up
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ConvForward, (self.module(),)  # so a deep copy or a pickle refers to its own module
@@ -69,29 +86,30 @@ class _ConvForward:
             return self._on_pytorch("it ran under torch.jit, torch.func or forward-mode AD", input, weight, bias)
         if _any_autocast():
             input, weight, bias = _operators.autocast(input, weight, bias)
-        dtype = input.dtype
-        if weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
-            return self._on_pytorch("its tensors differ in dtype", input, weight, bias)  # for PyTorch's own error
 
         arrays = (input, weight, bias, None, None)
-        spelt = (2, module.stride, _padding(module), module.dilation, module.groups, module.padding_mode,
-                 "NCHW", "OIHW", None, None, False, None, kernel_from_environment())  # fmt: skip
         try:
-            call, addresses = prepare(arrays, spelt, None)
-        except ArgumentError as error:
-            if KERNEL_VARIABLE in str(error):
-                raise
-            refusal = _operators.why_not(input) or str(error)
-        else:
-            self.refusal = None
-            if _dispatch_modes() or (_is_grad_enabled() and call.library.needs_gradient(arrays)):
-                return _through_operator(module, input, weight, bias)
-            return call.run(addresses, arrays)
-        return self._on_pytorch(refusal, input, weight, bias)
+            (input_address, input_key), (weight_address, weight_key) = _identify(input), _identify(weight)
+            bias_address, bias_key = (0, None) if bias is None else _identify(bias)
+        except (RuntimeError, AttributeError):
+            return self._on_pytorch("it was given something other than a strided tensor", input, weight, bias)
+        settings = (module.stride, module.padding, module._reversed_padding_repeated_twice, module.dilation,
+                    module.groups, module.padding_mode, _default_precision(input),
+                    kernel_from_environment())  # fmt: skip
+        generation, (last_key, call) = _functional.generation, self.last
+        if (input_key, weight_key, bias_key, settings, generation) != last_key:
+            call = _prepare(module, arrays)
+            if isinstance(call, str):
+                return self._on_pytorch(call, input, weight, bias)
+            kept = tuple(list(setting) if isinstance(setting, list) else setting for setting in settings)
+            self.last, self.refusal = ((input_key, weight_key, bias_key, kept, generation), call), None
+        if _dispatch_modes() or (_is_grad_enabled() and TORCH.needs_gradient(arrays)):
+            return _through_operator(module, input, weight, bias)
+        return call.run([input_address, weight_address, bias_address, 0, 0], arrays)
 
     def _on_pytorch(self, refusal: str, input: Any, weight: Any, bias: Any) -> Any:
         result = nn.Conv2d._conv_forward(self.module(), input, weight, bias)
-        self.refusal = refusal  # only now: a call that PyTorch refuses too ran nowhere
+        self.last, self.refusal = (None, None), refusal  # only now: a call that PyTorch refuses ran nowhere
         return result
 
 
