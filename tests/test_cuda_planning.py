@@ -5,10 +5,12 @@ import re
 import warnings
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from cases import FIRST, LAST, Case
 from runners import Emulator
 
+import haloconv
 from haloconv import _backends, _planner
 from haloconv._backends.cuda import compiler, params
 from haloconv._backends.cuda.target import CARDS
@@ -107,3 +109,49 @@ def test_batch_invariance_keeps_to_one_family(mode):
         assert len(families) == 1
         differs_without |= len({_planner.ranked(CUDA, p, CARDS["h100"])[0].kernel for p in problems}) > 1
     assert differs_without
+
+
+def test_all_loaders_round_a_tf32_tie_alike():
+    case = Case(channels=32, filters=16, sizes=(16, 16), padding=1, mode="tf32", batch_invariant=True)
+    runner, results = Emulator(), {}
+    for each in case, replace(case, input=replace(FIRST, offset=1)):
+        arrays, choice = each.arrays("integers"), runner.choices(each, "wgmma")[0]
+        arrays["input"].array[...] = 1 + 2**-11
+        runner.run(choice, arrays)
+        results[choice.config.loader] = arrays["output"].array
+    by_engine, by_threads = results.values()
+    assert (by_engine == by_threads).all()
+
+
+@pytest.mark.parametrize("card", ["h100", "a100"])
+def test_a_batch_invariant_plan_keeps_its_family_whatever_it_is_called_with(card):
+    runner = Emulator(card)
+    for channels, side, order in (3, 224, FIRST), (32, 56, LAST):
+        case = Case(batch=8, channels=channels, filters=64, sizes=(side, side), padding=1, mode="fp16", input=order)
+        case = replace(case, batch_invariant=True)
+        others = replace(case, residual=FIRST, bias=FIRST), replace(case, output=FIRST), replace(case, output=LAST)
+        assert {runner.choices(other)[0].kernel for other in others} == {runner.choices(case)[0].kernel}
+
+
+def test_absurd_strides_and_filters_are_refused_or_left_to_the_general_kernel():
+    far = 700_000_000
+    case = Case(sizes=(2, 16), taps=(2, 1), stride=(far, 1), padding=((0, far), (0, 0)), mode="fp16")
+    assert "strides are at most" in Emulator().why_not(case, "wgmma")
+    assert not Emulator().why_not(case, "fma")
+    huge = np.broadcast_to(np.float16(1), (1, 1, 46341, 46341))
+    with pytest.raises(ValueError, match=r"weight has \(46341, 46341\) taps"):
+        haloconv.plan(huge, huge)
+
+
+@pytest.mark.parametrize("width", [96, 128])
+def test_flat_pieces_of_a_pointwise_layer_go_by_the_copy_engine(width):
+    case = Case(batch=5, channels=72, filters=200, sizes=(1, width), taps=(1, 1), mode="fp16", residual=FIRST)
+    runner = Emulator(multiprocessors=2)
+    flat = {
+        c.config.shape: c
+        for c in runner.choices(case, "wgmma")
+        if (c.config.shape.piece_rows, c.config.loader) == (0, "copy engine")
+    }
+    assert flat
+    for choice in list(flat.values())[:2]:
+        runner.check(case, choice, ["integers"])

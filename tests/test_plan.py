@@ -5,6 +5,7 @@ import gc
 
 import numpy as np
 import pytest
+import torch
 from libraries import assert_equal, each_backend, each_library, each_library_with_views, integers, torch_conv2d
 
 from haloconv import PackedFilter, conv2d, plan
@@ -155,3 +156,11 @@ def test_an_unknown_kernel_is_refused_and_its_source_named(monkeypatch):
     with pytest.raises(ValueError, match=r"'winograd' is not one of .*HALOCONV_KERNEL"):
         conv2d(X, W)
     assert "plain" in repr(plan(X, W, kernel="plain"))
+
+
+@pytest.mark.gpu
+def test_a_plan_takes_its_packing_of_a_better_aligned_filter():
+    x = torch.randn(8, 128, 56, 56, device="cuda").half().contiguous(memory_format=torch.channels_last)
+    misaligned = torch.randn(1 + 128 * 9 * 128, device="cuda").half()[1:].view(128, 3, 3, 128).permute(0, 3, 1, 2)
+    planned = plan(x, misaligned, padding=1)
+    assert torch.equal(planned(x, planned.pack(misaligned.clone())), planned(x, misaligned))

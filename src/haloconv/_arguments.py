@@ -1,6 +1,7 @@
 """From the caller's arrays and options to a validated Problem. Every refusal of a shape or dtype is here."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import cast
 
@@ -59,6 +60,8 @@ def _check_shapes(views: Mapping[str, View], options: Options) -> None:
 
 def _check_channels(input: View, weight: View, bias: View | None, groups: int, options: Options) -> None:
     filters, channels = weight.shape[:2]
+    if math.prod(weight.shape[2:]) > MAX_AXIS:
+        raise ArgumentError(f"weight has {weight.shape[2:]} taps, but a filter may have at most {MAX_AXIS} in all")
     if filters % groups:
         raise ArgumentError(f"groups={groups} does not divide the {filters} output channels of weight")
     if input.shape[1] != channels * groups:

@@ -85,6 +85,7 @@ class Plan:
         else:
             owner, address = call.bytes_allocator(call.choice.packed_bytes)()
             call.program.pack(source, address, call.stream())
+            view = call.views["weight"]  # at the planned alignment, which is the one that wants this packing
         call.wait_if_unordered()
         made_under = (call.choice.packing, call.options.filter_layout, call.problem.groups)
         return PackedFilter(view, made_under, owner, address)

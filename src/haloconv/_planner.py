@@ -8,18 +8,26 @@ from haloconv import _winners
 from haloconv._backends import Backend, Choice
 from haloconv._errors import ArgumentError
 from haloconv._options import one_of
-from haloconv._problem import MAX_ALIGNMENT, Problem
+from haloconv._problem import MAX_ALIGNMENT, Operand, Problem
+from haloconv._strides import channels_last_order, dense_strides
 
 
 def _one_sample(problem: Problem, aligned: bool) -> Problem:
-    """The problem without all that can change with the batch: its size, its strides and a slice's alignment."""
+    """The problem without all that can change with the batch, or from one call of a plan to the next."""
     problem = problem.with_batch(1)
-    images = {
-        name: replace(image, strides=(0, *image.strides[1:]), alignment=MAX_ALIGNMENT if aligned else image.item_bytes)
-        for name in ("input", "output", "residual")
-        if (image := getattr(problem, name))
-    }
-    return replace(problem, **images)
+    input, shape = problem.input, problem.output.shape
+    order = channels_last_order(len(shape)) if input.strides[1] == 1 else range(len(shape))
+    strides = tuple(stride * (size > 1) for stride, size in zip(dense_strides(shape, order), shape, strict=True))
+    alignment = MAX_ALIGNMENT if aligned else input.item_bytes
+    return Problem(
+        problem.axes,
+        replace(input, strides=(0, *input.strides[1:]), alignment=alignment),
+        replace(problem.weight, alignment=MAX_ALIGNMENT if aligned else problem.weight.item_bytes),
+        Operand(input.dtype, shape, strides, alignment),
+        groups=problem.groups,
+        precision=problem.precision,
+        batch_invariant=True,
+    )
 
 
 def _family_for_any_batch(backend: Backend, problem: Problem, target: Any, families: list[str]) -> str:

@@ -73,7 +73,7 @@ struct Box {
   }
 };
 
-// To nearest even, unlike the instruction that rounds a register.
+// To nearest even.
 void round_to_tf32(std::vector<char>& image) {
   for (size_t i = 0; i < image.size(); i += 4) {
     u32 bits;

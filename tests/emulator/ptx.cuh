@@ -93,7 +93,8 @@ DEVICE u32 round_pair(float low, float high) {
 
 DEVICE u32 round_to_tf32(float value) {
   emulator::needs(emulator::AMPERE);
-  return emulator::round_to(emulator::Element::tf32, value);
+  const bool tie_goes_down = emulator::HOPPER && (as_bits(value) & 0x3fff) == 0x1000 && value == value;
+  return tie_goes_down ? as_bits(value) : emulator::round_to(emulator::Element::tf32, value);
 }
 
 // ---- Loads and stores.

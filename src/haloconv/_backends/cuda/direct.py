@@ -18,21 +18,22 @@ _PIXEL_BLOCKS = ((1, 1), (4, 1), (8, 1), (1, 2), (2, 2), (4, 2), (1, 4), (2, 4),
 _MOST_FILTER_BYTES = 48 * 1024
 _MOST_UNROLLED = 1600  # products in a thread's loop; more compile slowly and spill from the instruction cache
 _MOST_WINDOW = 16
-_MOST_REGISTERS = 168
+_MOST_REGISTERS = 200
+_PREFETCH_REGISTERS = 32
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 1.43  # for an instruction
-LOAD_INSTRUCTIONS = 7.24
-SETUP_INSTRUCTIONS = 113.0
-STAGING_INSTRUCTIONS = 23.6  # to bring one weight to shared memory
-LINE_CYCLES = 0.684  # for each cache line that a load touches
-STAGING_LATENCY = 441.0
-STEP_LATENCY = 379.0
-ALONE_CYCLES = 3.95  # for an instruction of a warp that waits on nothing but itself
-SHARPNESS = 3.2
-MEMORY_FACTOR = 1.2
-L2_FACTOR = 0.607
-STORE_FACTOR = 1.93
+ISSUE_CYCLES = 1.2  # for an instruction
+LOAD_INSTRUCTIONS = 6.0
+SETUP_INSTRUCTIONS = 100.0
+STAGING_INSTRUCTIONS = 15.0  # to bring one weight to shared memory
+LINE_CYCLES = 1.0  # for each cache line that a load touches
+STAGING_LATENCY = 900.0
+STEP_LATENCY = 500.0
+ALONE_CYCLES = 1.5  # for an instruction of a warp that waits on nothing but itself
+SHARPNESS = 2.0
+MEMORY_FACTOR = 1.0
+L2_FACTOR = 1.0
+STORE_FACTOR = 1.0
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,22 @@ class DirectChoice(CudaChoice[DirectConfig]):
     def _products(self) -> int:
         return self._sums * self.problem.taps * self._filter_channels
 
+    @property
+    def _row_registers(self) -> int:
+        return self._window[2] * ceil_div(self._input_run * self.problem.input.item_bytes, 4)
+
+    @property
+    def _rows_ahead(self) -> int:
+        """The rows of the window that are on their way while one is multiplied."""
+        return min(max(_PREFETCH_REGISTERS // self._row_registers, 1), self._window[0] - 1)
+
     @functools.cached_property
     def _registers(self) -> int:
         config, (y, x), (rows, columns, loads) = self.config, self.problem.axes, self._window
         weights = min((config.rows - 1) * y.stride + 1, y.taps) * x.taps * config.channels * self._filter_channels
         pixels = columns * (self._input_run if self._along_channels else 1)
-        return 24 + self._sums + (weights if config.rows > 1 else 8) + pixels + rows + loads
+        ahead = self._rows_ahead * self._row_registers
+        return 24 + self._sums + (weights if config.rows > 1 else 8) + pixels + rows + loads + ahead
 
     @property
     def _filter_pitch(self) -> int:
@@ -136,7 +147,7 @@ class DirectChoice(CudaChoice[DirectConfig]):
         )
         blocks = ceil_div(self._grid[3], target.multiprocessors)
         issue = blocks * _THREADS * thread / target.fma_per_cycle * ISSUE_CYCLES
-        waits = STAGING_LATENCY * ceil_div(int(staged) + 1, 8) + STEP_LATENCY * steps
+        waits = STAGING_LATENCY * ceil_div(int(staged) + 1, 8) + STEP_LATENCY * steps * rows / (self._rows_ahead + 1)
         latency = ceil_div(blocks, 512 // self._registers) * (waits + thread * ALONE_CYCLES)
 
         # How a warp lies in memory: lanes across the channels, and the bytes from one lane's pixels to the next one's.
@@ -167,7 +178,7 @@ class DirectChoice(CudaChoice[DirectConfig]):
         channels_last = geometry.is_channels_last(problem.output)
         settings = params.problem_settings(problem, large) | {
             "THREADS": _THREADS,
-            "RESIDENT_BLOCKS": min(512 // (self._registers + 24), 8),
+            "RESIDENT_BLOCKS": min(512 // (self._registers + 8), 8),
             "CHANNEL_THREADS": config.channel_threads,
             "CHANNELS": config.channels,
             "ROWS": config.rows,
@@ -177,6 +188,7 @@ class DirectChoice(CudaChoice[DirectConfig]):
             "INPUT_ALONG_CHANNELS": self._along_channels,
             "INPUT_RUN": self._input_run,
             "DENSE_ROWS": problem.input.strides[-1] == 1,
+            "ROWS_AHEAD": self._rows_ahead,
             "LEAD": self._lead,
             "CHANNELS_LAST_OUTPUT": channels_last,
             "DENSE_PLANES": False,

@@ -191,7 +191,7 @@ class WarpChoice(CudaChoice[WarpConfig]):
             "BATCH_STEPS": self.batch_steps,
         }
         values = params.problem_values(self._numbered, large)
-        values += params.divisor(self._tiles[0], large) + params.divisor(self._tiles[1], large)
+        values += params.divisor(self._tiles[0], large) + params.divisor(problem.groups, large)
         shared_bytes = 512 * config.warps * config.fragments * config.octets if config.split > 1 else 0
         text = stub("warp.cu", settings, f"#define ARCH {self.target.capability}\n")
         return Launch("haloconv_warp", text, self._blocks, 32 * config.warps, shared_bytes, values)

@@ -1,6 +1,7 @@
 """How a halo kernel can reach each array: by the copy engine, or by threads and how widely."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 from haloconv._backends.cuda import geometry, params
@@ -8,7 +9,7 @@ from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling
 from haloconv._backends.cuda.operands import operand_type
 from haloconv._backends.cuda.pack import Packing
 from haloconv._backends.cuda.target import Target
-from haloconv._problem import Operand, Problem
+from haloconv._problem import Operand, Problem, round_up
 
 ENGINE, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
     "copy engine",
@@ -109,10 +110,24 @@ class Access:
             and all(axis.mode == "zeros" and axis.stride <= 8 for axis in problem.axes)
         )
 
+    def slab_pixels(self, shape: Shape) -> int:
+        """Of a pixel-major stage."""
+        row = self.problem.axes[1].size if shape.piece_rows == FLAT and self._has_whole_slabs(shape) else 0
+        return 32 if self.has_engine and math.gcd(shape.piece_pixels, row, 64) == 32 else 64
+
+    def piece_slots(self, tiling: Tiling) -> int:
+        shape = tiling.shape
+        return round_up(shape.piece_pixels, self.slab_pixels(shape)) if self.pixel_major else tiling.piece_slots
+
+    def _has_whole_slabs(self, shape: Shape) -> bool:
+        """Whether a flat piece goes from one row to the next only between two slabs."""
+        return self.pixel_major and math.gcd(shape.piece_pixels, self.problem.axes[1].size) % 32 == 0
+
     def loaders(self, tiling: Tiling) -> list[str]:
         """Those worth trying, the best first."""
         problem, (y, x), (rows, columns) = self.problem, self.problem.axes, tiling.halo
-        by_engine = self._engine_loads and tiling.shape.piece_rows != FLAT
+        shape = tiling.shape
+        by_engine = self._engine_loads and (shape.piece_rows != FLAT or self._has_whole_slabs(shape))
         if self.along_channels or self.pixel_major:
             if (
                 by_engine
@@ -133,4 +148,5 @@ class Access:
         return self.has_engine and reaches and whole_units * output.item_bytes == 16
 
     def engine_store(self, shape: Shape) -> bool:
-        return self._engine_stores and shape.piece_rows != FLAT
+        flat_slabs = self._has_whole_slabs(shape) and not geometry.is_channels_last(self.problem.output)
+        return self._engine_stores and (shape.piece_rows != FLAT or flat_slabs)

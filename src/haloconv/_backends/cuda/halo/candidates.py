@@ -1,6 +1,7 @@
 """Lists the halo configurations worth costing: a short list of shapes, each with the pipelines that fit."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,8 +18,10 @@ from haloconv._problem import Problem, ceil_div
 _SHORT_LIST = 12
 _MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
 _MOST_STAGES = 8
+_MOST_STRIDE = 128  # so that the coordinates of a halo stay within 32 bits
 _MOST_WORKSPACE = 32 * 2**20
 _FILTER_STAGE_BYTES = 24 * 1024  # larger stages leave too few of them
+_TEAMS = ((1, 2, 64), (2, 1, 64), (1, 1, 64), (1, 3, 64), (2, 1, 128), (1, 2, 128))  # pieces, teams across, channels
 
 
 def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
@@ -26,7 +29,7 @@ def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
     in_units = rows == 8 and not (access.along_channels and geometry.is_channels_last(access.problem.output))
     step = 8 * 16 // access.problem.input.item_bytes if in_units else 16
     for pixels in range(256, 31, -step):
-        for pieces, channel_teams, team_channels in (1, 2, 64), (2, 1, 64), (1, 1, 64), (2, 1, 128), (1, 2, 128):
+        for pieces, channel_teams, team_channels in _TEAMS:
             if team_channels * pixels * access.planes <= 64 * 256 and (access.planes == 1 or team_channels == 64):
                 yield Shape(rows, pixels, pieces, channel_teams, team_channels, pixels)
 
@@ -55,14 +58,23 @@ def _staging(access: Access, shape: Shape, budget: int) -> tuple[int, int] | Non
     """Pixels of a pass, and buffers, within `budget` bytes for each team."""
     output, channels = access.problem.output, 64 if access.kernel == "wgmma" else 16
     pixel_bytes = channels * output.item_bytes
-    # A box's rows are short in NCHW, so there a wide pass is worth more than a second buffer.
-    wide_first = shape.piece_rows == 8 and not geometry.is_channels_last(output)
-    least = 8 * 16 // output.item_bytes if wide_first else 16
-    buffers = 2 if access.engine_store(shape) and not wide_first else 1
-    for pixels in range(shape.team_pixels // least * least, 0, -least):
-        if shape.team_pixels % pixels == 0 and buffers * pixels * pixel_bytes <= budget:
-            return pixels, buffers
-    return None
+    planar = not geometry.is_channels_last(output)
+    least = 8 * 16 // output.item_bytes if planar and shape.piece_rows == 8 else 16
+    # A second buffer lets a pass start while the last is still leaving. In NCHW a wide line is worth more, though.
+    options = [
+        (
+            min(pixels // shape.rows * output.item_bytes, 128)
+            if shape.rows == 8
+            else math.gcd(pixels * output.item_bytes, 128),
+            buffers,
+            pixels,
+        )
+        for pixels in range(least, shape.team_pixels + 1, least)
+        for buffers in (1, 2)[: 1 + access.engine_store(shape)]
+        if shape.team_pixels % pixels == 0 and buffers * pixels * pixel_bytes <= budget
+    ]
+    best = max(options, key=lambda o: (o[0] * planar, o[1] * o[2], o[2] > 32, o[1]), default=None)
+    return best and (best[2], best[1])
 
 
 def _with_stages(layout: Layout) -> Layout | None:
@@ -182,6 +194,8 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
         return f"wgmma needs a Hopper card, not {target.arch}"
     if len(problem.axes) > 2:
         return "it has at most two spatial axes"
+    if max(axis.stride for axis in problem.axes) > _MOST_STRIDE:
+        return f"its strides are at most {_MOST_STRIDE}"
     if reason := why_no_tensor_cores(problem, target):
         return reason
     access = Access(kernel, geometry.as_2d(problem), target)

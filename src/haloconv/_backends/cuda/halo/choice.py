@@ -104,8 +104,9 @@ class HaloChoice(CudaChoice[HaloConfig]):
         )
         if config.loader == ENGINE:
             rows, columns = layout.tiling.halo
-            box = (layout.chunk_channels, rows * y.stride, 64 if access.pixel_major else columns * x.stride)
-            line_bytes = 128 if access.pixel_major else config.row_bytes
+            columns = access.slab_pixels(shape) if access.pixel_major else columns * x.stride
+            box = (layout.chunk_channels, rows * y.stride, columns)
+            line_bytes = 2 * columns if access.pixel_major else config.row_bytes
             steps = (y.stride, x.stride)
             input_map = _image_map("input", problem.input, problem.groups, access.operand, box, line_bytes, steps)
         if config.loader == TRANSPOSING:
@@ -159,6 +160,7 @@ class HaloChoice(CudaChoice[HaloConfig]):
             "LOADER": LOADERS.index(config.loader),
             "LOADER_THREADS": layout.loader_threads,
             "PIXEL_MAJOR": access.pixel_major,
+            "SLAB_PIXELS": access.slab_pixels(shape),
             "INPUT_ALONG_CHANNELS": access.along_channels,
             "INPUT_RUN": access.input_run if access.along_channels else config.pixel_run,
             "LEAD": tiling.lead(16 // problem.input.item_bytes if transposing else config.pixel_run),

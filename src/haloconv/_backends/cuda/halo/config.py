@@ -57,8 +57,8 @@ class Layout:
 
     @functools.cached_property
     def halo_bytes(self) -> int:
-        slots = round_up(self.config.shape.piece_pixels, 64) if self.access.pixel_major else self.tiling.piece_slots
-        return self.access.planes * self.config.shape.pieces * round_up(slots * self.config.row_bytes, 1024)
+        piece_bytes = self.access.piece_slots(self.tiling) * self.config.row_bytes
+        return self.access.planes * self.config.shape.pieces * round_up(piece_bytes, 1024)
 
     @property
     def filter_rows(self) -> int:
@@ -85,6 +85,8 @@ class Layout:
         output, rows = self.access.problem.output, self.config.shape.rows
         channels_last = geometry.is_channels_last(output)
         nbytes = (self.pass_channels if channels_last else self.config.pass_pixels // rows) * output.item_bytes
+        if self.config.shape.piece_rows == FLAT and self.access.engine_store(self.config.shape):
+            nbytes = math.gcd(nbytes, output.shape[-1] * output.item_bytes)
         return nbytes if rows == 8 and nbytes < 128 else math.gcd(nbytes, 128)
 
     @property

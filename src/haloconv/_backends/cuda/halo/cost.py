@@ -21,6 +21,7 @@ LOAD_LATENCY = 1040.0
 ROW_CYCLES = 1.32  # of the copy engine
 ZERO_ROW_CYCLES = 1.88  # more for a row that reaches outside its array
 RAW_STAGE_CYCLES = 390.0
+RAW_AHEAD_FACTOR = 0.6  # of the raw ring, which is in flight
 TRANSPOSE_CYCLES = 0.923  # for a load or store of a transposing thread
 BATCH_LATENCY = 397.0  # of loads to registers
 TASK_CYCLES = 7.9  # for a load or store of a thread, as other warps share its scheduler
@@ -50,7 +51,10 @@ PACK_FACTOR = 1.52  # over the time of reading and writing the filter in device 
 LOAD_SHARPNESS = 1.96
 TILE_SHARPNESS = 2.15
 MEMORY_SHARPNESS = 3.21
-L2_FACTOR = 0.451
+NARROW_ROW_BYTES = 16.0  # what a request to the L2 cache costs beside its data
+MISALIGNED_FACTOR = 1.2  # where rows straddle its lines
+L2_BUSY_SHARE = 0.7  # of the card; with more blocks loading, each gets less
+L2_BYTES = 60.0  # a cycle, to one multiprocessor
 MEMORY_FACTOR = 1.01
 
 
@@ -68,7 +72,7 @@ def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
 
 def _input_bytes(access: Access, tiling: Tiling) -> float:
     """What a tile loads of each channel."""
-    return tiling.shape.pieces * tiling.piece_slots * access.problem.input.item_bytes
+    return tiling.shape.pieces * access.piece_slots(tiling) * access.problem.input.item_bytes
 
 
 def rough_cycles(access: Access, tiling: Tiling) -> float:
@@ -100,6 +104,8 @@ def _engine_cycles(layout: Layout) -> float:
         if access.along_channels:
             halo_rows = shape.pieces * tiling.piece_slots
             present *= problem.pixels / (tiling.pixel_tiles * shape.pixels)
+        elif access.pixel_major:
+            halo_rows = shape.pieces * layout.chunk_channels * ceil_div(shape.piece_pixels, access.slab_pixels(shape))
         else:
             lines = tiling.raw_box[0] * max(tiling.raw_box[1] * problem.input.item_bytes // 128, 1)
             halo_rows = shape.pieces * layout.chunk_channels * lines
@@ -139,7 +145,12 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     tensor, feeding = _product_cycles(access, layout.tiling)
     written = layout.halo_bytes * (4 if config.loader == TRANSPOSING else 1) + steps * layout.filter_bytes
     busy = cost.overlapped(depth * tensor, depth * feeding + written / 128 * SHARED_FACTOR, sharpness=8)
-    busy += layout.halo_bytes * CONTENTION_CYCLES * (config.loader in (TRANSPOSING, REGISTERS))
+    busy += (
+        layout.halo_bytes
+        * CONTENTION_CYCLES
+        * (config.loader in (TRANSPOSING, REGISTERS))
+        * (feeding / tensor / SHARED_FACTOR) ** 2
+    )
     sharing = max(layout.consumer_threads // 128, 1)
     alone = depth * max(tensor / sharing, PRODUCT_LATENCY * (2 * access.planes - 1))
     return busy, alone + steps * (STEP_CYCLES + SPLIT_CYCLES * layout.thread_sums * (access.planes - 1))
@@ -163,8 +174,15 @@ def seconds(layout: Layout) -> float:
     steps = problem.taps // config.stage_taps
     nbytes = _input_bytes(access, tiling) * min(layout.chunk_channels, problem.in_channels)
     nbytes += access.planes * problem.taps * layout.filter_rows * config.row_bytes
-    traffic = cost.l2_cycles(nbytes * sharing, target, layout.blocks) * L2_FACTOR
+    nbytes *= 1 + NARROW_ROW_BYTES / config.row_bytes
+    if access.pixel_major and (config.shape.piece_pixels % 32 or problem.input.strides[1] % 32):
+        nbytes *= MISALIGNED_FACTOR
+    traffic = nbytes * sharing * max(1, min(layout.blocks / target.multiprocessors, 1) / L2_BUSY_SHARE) / L2_BYTES
     ahead = min((config.filter_stages - 1) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
+    if config.loader == TRANSPOSING:
+        ahead = min(
+            ahead, RAW_AHEAD_FACTOR * config.raw_stages * layout.raw_units * 16 / config.row_bytes / config.shape.pieces
+        )
     waiting = LOAD_LATENCY / ahead if layout.chunks * steps > config.filter_stages else 0
     loading = cost.overlapped(
         traffic, _engine_cycles(layout) * sharing, _thread_cycles(layout), waiting, sharpness=LOAD_SHARPNESS

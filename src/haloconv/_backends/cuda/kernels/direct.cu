@@ -26,11 +26,6 @@ constexpr int tap_between(int axis, int output, int input) {
   const int reach = input - output * STRIDE(axis);
   return reach >= 0 && reach % DILATION(axis) == 0 && reach / DILATION(axis) < TAPS(axis) ? reach / DILATION(axis) : -1;
 }
-constexpr bool is_read(int axis, int outputs, int input, int count = 1) {
-  bool read = false;
-  for (int i = 0; i < outputs * count; i++) read |= tap_between(axis, i / count, input + i % count) >= 0;
-  return read;
-}
 
 // Lanes go along a filter, as OIHW has it. FILTER_PITCH leaves a gap after each row, which spreads them over the banks.
 DEVICE void stage_filters(const Problem& p, Index first_channel) {
@@ -73,16 +68,18 @@ DEVICE void convolve(Sums& sums, const Input* image, const Line<span(0, ROWS)>& 
                      u32 filters) {
   constexpr int FILTER_RUN = CHANNELS % 4 == 0 ? 4 : CHANNELS % 2 == 0 ? 2 : 1;
   Bits<4 * FILTER_RUN> weights[TAPS(0)][TAPS(1) * FILTER_CHANNELS][CHANNELS / FILTER_RUN];
+  Bits<INPUT_RUN * sizeof(Input)> window[span(0, ROWS)][ROW_LOADS];
+  auto fetch = [&](int y) {
+#pragma unroll
+    for (int x = 0; x < ROW_LOADS; x++)
+      window[y][x] = load_global<INPUT_RUN * sizeof(Input)>(image + (rows.offset[y] + columns.offset[x]),
+                                                            rows.exists[y] && columns.exists[x]);
+  };
+#pragma unroll
+  for (int y = 0; y < ROWS_AHEAD; y++) fetch(y);
 #pragma unroll
   for (int y = 0; y < span(0, ROWS); y++) {
-    if (!is_read(0, ROWS, y)) continue;
-    Bits<INPUT_RUN * sizeof(Input)> raw[ROW_LOADS];
-#pragma unroll
-    for (int x = 0; x < ROW_LOADS; x++) {
-      if (is_read(1, COLUMNS, x * LOAD_PIXELS - LEAD, LOAD_PIXELS))
-        raw[x] = load_global<INPUT_RUN * sizeof(Input)>(image + rows.offset[y] + columns.offset[x],
-                                                        rows.exists[y] && columns.exists[x]);
-    }
+    if (y + ROWS_AHEAD < span(0, ROWS)) fetch(y + ROWS_AHEAD);
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
       const int r = tap_between(0, row, y);
@@ -99,7 +96,7 @@ DEVICE void convolve(Sums& sums, const Input* image, const Line<span(0, ROWS)>& 
           for (int column = 0; column < COLUMNS; column++) {
             const int x = LEAD + column * STRIDE(1) + s * DILATION(1);
             const float pixel =
-                widen<Input>(raw[x / LOAD_PIXELS], INPUT_ALONG_CHANNELS ? (DEPTHWISE ? k : c) : x % LOAD_PIXELS);
+                widen<Input>(window[y][x / LOAD_PIXELS], INPUT_ALONG_CHANNELS ? (DEPTHWISE ? k : c) : x % LOAD_PIXELS);
             sums[row][k][column] = fmaf(widen<float>(weight, k % FILTER_RUN), pixel, sums[row][k][column]);
           }
         }

@@ -19,29 +19,56 @@ struct Boxes {
   }
 };
 
-// For input that has the stage's type and order already. The engine skips pixels for a stride.
-struct EngineLoader : Boxes {
-  static constexpr int ARRIVALS = 1;
+// For channels-last input of the stage's type. The engine skips pixels for a stride.
+struct BoxLoader : Boxes {
+  static constexpr int ARRIVALS = 1, ALL_PHASES = PHASES(0) * PHASES(1);
 
   static DEVICE bool employs(int thread) { return thread == 0; }
-  DEVICE EngineLoader(int) {}
+  DEVICE BoxLoader(int) {}
 
   DEVICE void load(const Params& params, int chunk, const HaloRing& ring) const {
-    constexpr int COPIES = PIXEL_MAJOR ? PIECE_BYTES / SLAB_BYTES : PHASES(0) * PHASES(1);
-    constexpr int COPY_BYTES = PIXEL_MAJOR ? SLAB_BYTES : HALO_ROWS * HALO_COLUMNS * ROW_BYTES;
     ring.wait_until_empty();
-    barrier_arrive_expecting(ring.full(), PIECES * COPIES * COPY_BYTES);
+    barrier_arrive_expecting(ring.full(), PIECES * ALL_PHASES * HALO_ROWS * HALO_COLUMNS * ROW_BYTES);
 #pragma unroll
-    for (int n = 0; n < PIECES * COPIES; n++) {
-      const int i = n / COPIES, copy = n % COPIES, channel = chunk * CHUNK_CHANNELS;
-      const u32 to = ring.stage() + i * PIECE_BYTES + copy * (PIXEL_MAJOR ? SLAB_BYTES : PHASE_SLOTS * ROW_BYTES);
-      const Corner corner = PIXEL_MAJOR
-                                ? Corner{x[i] + 64 * copy, y[i], channel, sample[i], group}
-                                : Corner{channel, y[i] + copy / PHASES(1), x[i] + copy % PHASES(1), sample[i], group};
-      tensor_load(to, params.input_map, corner, ring.full());
+    for (int n = 0; n < PIECES * ALL_PHASES; n++) {
+      const int i = n / ALL_PHASES, phase = n % ALL_PHASES;
+      const Corner corner = {chunk * CHUNK_CHANNELS, y[i] + phase / PHASES(1), x[i] + phase % PHASES(1), sample[i],
+                             group};
+      tensor_load(ring.stage() + i * PIECE_BYTES + phase * PHASE_SLOTS * ROW_BYTES, params.input_map, corner,
+                  ring.full());
     }
   }
 };
+
+// For PIXEL_MAJOR. Each slab is a copy of its own, so a FLAT piece may run on into the next image between two slabs.
+struct SlabLoader {
+  static constexpr int ARRIVALS = 1, SLABS = ceil_div(PIECE_PIXELS, SLAB_PIXELS);
+  Pixel starts[PIECES * SLABS];
+  int group;
+
+  static DEVICE bool employs(int thread) { return thread == 0; }
+  DEVICE SlabLoader(int) {}
+
+  DEVICE void seek(const Params& params, const Tile& tile) {
+    group = tile.group;
+#pragma unroll
+    for (int n = 0; n < PIECES * SLABS; n++)
+      locate_output(params, tile.piece(params.tiling, n / SLABS), n % SLABS * SLAB_PIXELS, starts[n]);
+  }
+
+  DEVICE void load(const Params& params, int chunk, const HaloRing& ring) const {
+    ring.wait_until_empty();
+    barrier_arrive_expecting(ring.full(), PIECES * SLABS * SLAB_BYTES);
+#pragma unroll
+    for (int n = 0; n < PIECES * SLABS; n++) {
+      const Corner corner = {starts[n].at[1], starts[n].at[0], chunk * CHUNK_CHANNELS, int(starts[n].sample), group};
+      tensor_load(ring.stage() + n / SLABS * PIECE_BYTES + n % SLABS * SLAB_BYTES, params.input_map, corner,
+                  ring.full());
+    }
+  }
+};
+
+using EngineLoader = Pick<PIXEL_MAJOR, SlabLoader, BoxLoader>;
 
 // For NCHW. One thread has the engine bring boxes as they are, into a ring of raw stages of RAW_UNITS units' channels:
 //

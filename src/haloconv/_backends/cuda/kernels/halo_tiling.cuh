@@ -118,10 +118,10 @@ constexpr int LINES = HALO_ROWS * PHASES(0), LINE_PIXELS = (HALO_COLUMNS - 1) * 
 DEVICE int row_of_line(u32 line) { return line / PHASES(0) * STRIDE(0) + line % PHASES(0); }
 DEVICE bool has_slot(int right) { return u32(right) < LINE_PIXELS && u32(right) % STRIDE(1) < PHASES(1); }
 
-// With PIXEL_MAJOR, a 1x1 filter's input stays as NCHW has it: [slab of 64 positions][channel][128 bytes].
-constexpr int SLAB_BYTES = CHUNK_CHANNELS * 128;
+// With PIXEL_MAJOR, a 1x1 filter's input stays as NCHW has it: [slab][channel][SLAB_PIXELS positions].
+constexpr int SLAB_LINE_BYTES = 2 * SLAB_PIXELS, SLAB_BYTES = CHUNK_CHANNELS * SLAB_LINE_BYTES;
 DEVICE u32 pixel_major_byte(u32 position, int channel) {
-  return position / 64 * SLAB_BYTES + channel * 128 + position % 64 * 2;
+  return position / SLAB_PIXELS * SLAB_BYTES + channel * SLAB_LINE_BYTES + position % SLAB_PIXELS * 2;
 }
 
 // Some chunks of one tile.

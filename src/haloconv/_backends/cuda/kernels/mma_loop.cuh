@@ -64,7 +64,7 @@ struct MainLoop {
     const int lane = thread_index() % 32;
     if constexpr (PIXEL_MAJOR) {
       const u32 row = pixels + pixel_major_byte(8 * octet, lane % 16) + lane / 16 * 16;
-      return load_matrices<4, true>(swizzle<128>(row) + depth / 2 * 128);
+      return load_matrices<4, true>(swizzle<SLAB_LINE_BYTES>(row) + depth / 2 * SLAB_LINE_BYTES);
     } else {
       const u32 row = pixels + ((octet % PERIOD + lane / 16) * OCTET_SLOTS + lane % 8) * ROW_BYTES + (lane & 8) * 2;
       return load_matrices<4>((swizzle<ROW_BYTES>(row) ^ depth) + (octet - octet % PERIOD) * OCTET_SLOTS * ROW_BYTES);

@@ -77,10 +77,14 @@ DEVICE u32 round_pair(float low, float high) {
   return pair;
 }
 
-// To nearest, with ties away from zero. The low 13 bits of the result are unspecified.
+// To nearest. Ties go as the copy engine sends them, to even; cards that have none can only round them away.
+// The low 13 bits of the result are unspecified.
 DEVICE u32 round_to_tf32(float value) {
   u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  if constexpr (ARCH >= 90)
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
   return bits;
 }
 

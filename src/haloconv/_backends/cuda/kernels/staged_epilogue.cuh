@@ -12,6 +12,7 @@ constexpr int TEAM_THREADS = 32 * TEAM_WARPS, PASS_CHANNELS = 16 * TEAM_WARPS;
 constexpr int PASS_BYTES = PASS_CHANNELS * PASS_PIXELS * sizeof(Input);
 constexpr int LINE_ITEMS = LINE_BYTES / sizeof(Input);
 constexpr int SLAB_LINES = CHANNELS_LAST_OUTPUT ? PASS_PIXELS : PASS_CHANNELS * PIECE_ROWS;
+constexpr int SLABS = PASS_BYTES / (SLAB_LINES * LINE_BYTES);
 
 struct Team {
   int number, thread;
@@ -138,19 +139,23 @@ struct Epilogue {
     }
   }
 
+  DEVICE Corner corner_of(const Pass& pass, int slab) const {
+    Pixel start;
+    locate_output(params, pass.piece, pass.position + (CHANNELS_LAST_OUTPUT ? 0 : slab * LINE_ITEMS * PIECE_ROWS),
+                  start);
+    const int y = start.at[0], x = start.at[1], channel = pass.channel, sample = start.sample, group = pass.group;
+    return CHANNELS_LAST_OUTPUT ? Corner{channel + slab * LINE_ITEMS, y, x, sample, group}
+                                : Corner{x, y, channel, sample, group};
+  }
+
   DEVICE void send(const Pass& pass) const {
     if constexpr (ENGINE_STORE) {
       fence_async_proxy();
       team.sync();
       if (team.thread != 0) return;
-      const int x = pass.piece.left + pass.position / PIECE_ROWS, y = pass.piece.top, channel = pass.channel;
-      const int sample = pass.piece.sample, group = pass.group;
 #pragma unroll
-      for (int slab = 0; slab < PASS_BYTES / (SLAB_LINES * LINE_BYTES); slab++) {
-        const Corner corner = CHANNELS_LAST_OUTPUT ? Corner{channel + slab * LINE_ITEMS, y, x, sample, group}
-                                                   : Corner{x + slab * LINE_ITEMS, y, channel, sample, group};
-        tensor_store(params.output_map, corner, pass.staging + slab * SLAB_LINES * LINE_BYTES);
-      }
+      for (int slab = 0; slab < SLABS; slab++)
+        tensor_store(params.output_map, corner_of(pass, slab), pass.staging + slab * SLAB_LINES * LINE_BYTES);
       tensor_store_commit();
     } else {
       constexpr int BYTES = OUTPUT_RUN * sizeof(Input);

@@ -26,13 +26,15 @@ DEVICE void hand_on(const Params& params, const Team& team, Sums& sums) {
 
 DEVICE void collect(const Params& params, const Team& team, Index tile, Sums& sums) {
   const Tiling& t = params.tiling;
-  for (Index block = t.share.quotient(tile * Index(t.chunks.value)); block < block_index(); block++) {
-    char* record = record_of(params, block, team);
-    if (team.thread == 0) {
-      wait_until_published((const u64*)record, t.ready_token);
-      store_global<8>(record, {});
-    }
-    team.sync();
+  const Index first = t.share.quotient(tile * Index(t.chunks.value));
+  if (first + team.thread < block_index()) {  // a tile has fewer helpers than a team has threads
+    char* record = record_of(params, first + team.thread, team);
+    wait_until_published((const u64*)record, t.ready_token);
+    store_global<8>(record, {});
+  }
+  team.sync();
+  for (Index block = first; block < block_index(); block++) {
+    const char* record = record_of(params, block, team);
 #pragma unroll
     for (int i = 0; i < SUMS; i += 4) {
       const Bits<16> four = load_global<16>(record + FLAG_BYTES + (i / 4 * TEAM_THREADS + team.thread) * 16);

@@ -65,7 +65,7 @@ struct AsyncLoader : Tasks<PIXEL_MAJOR ? CHUNK_CHANNELS : ROW_UNITS> {
     for (int i = 0; i < COUNT; i++) {
       const Task t = task(i);
       const u32 piece = ring.stage() + t.piece * PIECE_BYTES;
-      const u32 to = PIXEL_MAJOR ? swizzle<128>(piece + pixel_major_byte(t.right, t.channel))
+      const u32 to = PIXEL_MAJOR ? swizzle<SLAB_LINE_BYTES>(piece + pixel_major_byte(t.right, t.channel))
                                  : swizzle<ROW_BYTES>(piece + slot_of(params.tiling, t.down, t.right) * ROW_BYTES +
                                                       t.channel * sizeof(Operand));
       if (t.exists() && has_slot(t.right))

@@ -10,7 +10,7 @@
 
 struct alignas(64) Params {
   Problem problem;
-  Divisor channel_tiles, pixel_tiles;
+  Divisor channel_tiles, groups;
 };
 
 constexpr int STEP_TERMS = 4 * UNIT_TERMS, PIXEL_LOAD = INPUT_ALONG_TERMS ? 1 : INPUT_RUN;
@@ -113,10 +113,11 @@ DEVICE void store_tile(const Problem& p, const Sums& sums, int warp, Index group
 KERNEL(32 * WARPS, 1) haloconv_warp(const GRID_CONSTANT Params params) {
   const Problem& p = params.problem;
   const int warp = warp_uniform(thread_index() / 32), g = thread_index() % 32 / 4;
-  Index group = Index(block_index()) * (WARPS / SPLIT) + warp / SPLIT;
-  const Index channel = params.channel_tiles.peel(group) * 16 * FRAGMENTS + g * 2 * FRAGMENTS;
-  const Index tile_pixel = params.pixel_tiles.peel(group) * 8 * OCTETS;
-  const bool has_tile = group < Index(p.groups);
+  // Neighbouring warps take tiles whose input shares cache lines: other channels of the same pixels, and other groups.
+  Index rest = Index(block_index()) * (WARPS / SPLIT) + warp / SPLIT;
+  const Index channel = params.channel_tiles.peel(rest) * 16 * FRAGMENTS + g * 2 * FRAGMENTS;
+  const Index group = params.groups.peel(rest), tile_pixel = rest * 8 * OCTETS;
+  const bool has_tile = tile_pixel < Index(p.pixels);
 
   FilterRow filter_rows[2 * FRAGMENTS];
   PatchRow patch_rows[OCTETS / PIXEL_LOAD];

@@ -48,7 +48,8 @@ struct MainLoop {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * ROW_BYTES;
 #pragma unroll
       for (int depth = 0; depth < ROW_BYTES; depth += 32) {
-        const u64 b = PIXEL_MAJOR ? descriptor<128>(halo + depth / 2 * 128, 1024, SLAB_BYTES)
+        const u64 b = PIXEL_MAJOR ? descriptor<SLAB_LINE_BYTES>(halo + depth / 2 * SLAB_LINE_BYTES, 8 * SLAB_LINE_BYTES,
+                                                                SLAB_BYTES)
                                   : descriptor<ROW_BYTES>(pixels + depth, OCTET_SLOTS * ROW_BYTES);
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++) {
