@@ -47,13 +47,13 @@ _CONFIGS = (
 )
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 0.952  # for an instruction
-GATHER_INSTRUCTIONS = 16.5  # for an element of a patch
-SETUP_INSTRUCTIONS = 230.0
-STEP_LATENCY = 603.0
-ALONE_CYCLES = 0.455  # for an instruction of a warp that waits on nothing but itself
-SHARPNESS = 1.31
-SCATTERED_CYCLES = 1.4  # for an element that has a cache line to itself
+ISSUE_CYCLES = 0.867  # for an instruction
+GATHER_INSTRUCTIONS = 16.4  # for an element of a patch
+SETUP_INSTRUCTIONS = 143.0
+STEP_LATENCY = 422.0
+ALONE_CYCLES = 0.765  # for an instruction of a warp that waits on nothing but itself
+SHARPNESS = 1.2
+SCATTERED_CYCLES = 1.16  # for an element that has a cache line to itself
 
 
 class FmaChoice(CudaChoice[FmaConfig]):

@@ -16,23 +16,23 @@ _TILES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8)
 _LEAST_WARPS = 4
 
 # The cost model's constants: see `cost.py`.
-LOAD_INSTRUCTIONS = 2.28
-WINDOW_INSTRUCTIONS = 1.79  # more for a load from a padded window
-TERM_INSTRUCTIONS = 1.71  # to take a term's number apart
-SPLIT_INSTRUCTIONS = 5.0  # to split a float32
-PRODUCT_INSTRUCTIONS = 0.86  # as many as issue while the tensor cores work on one
-SETUP_INSTRUCTIONS = 162.0
-LINE_CYCLES = 0.517  # for each cache line that a load touches
-SCALAR_LINES = 0.98  # a load of one element from each line counts for so much of that
-LOAD_LATENCY = 565.0
-ALONE_CYCLES = 5.8  # for an instruction of a warp that waits on nothing but itself
-JOIN_CYCLES = 30.0  # to add a fragment of another warp
-BLOCK_CYCLES = 78.0
-SHARPNESS = 1.57
-STORE_FACTOR = 0.707
-L2_FACTOR = 0.814
-REUSED_SHARE = 0.185  # of a patch's bytes that another tap has brought to the L1 cache
-FIXED_CYCLES = 1270.0
+LOAD_INSTRUCTIONS = 6.49
+WINDOW_INSTRUCTIONS = 1.72  # more for a load from a padded window
+TERM_INSTRUCTIONS = 1.45  # to take a term's number apart
+SPLIT_INSTRUCTIONS = 3.75  # to split a float32
+PRODUCT_INSTRUCTIONS = 1.37  # as many as issue while the tensor cores work on one
+SETUP_INSTRUCTIONS = 99.0
+LINE_CYCLES = 0.145  # for each cache line that a load touches
+SCALAR_LINES = 1.82  # a load of one element from each line counts for so much of that
+LOAD_LATENCY = 555.0
+ALONE_CYCLES = 3.42  # for an instruction of a warp that waits on nothing but itself
+JOIN_CYCLES = 27.4  # to add a fragment of another warp
+BLOCK_CYCLES = 78.8
+SHARPNESS = 1.61
+STORE_FACTOR = 1.07
+L2_FACTOR = 0.946
+REUSED_SHARE = 0.296  # of a patch's bytes that another tap has brought to the L1 cache
+FIXED_CYCLES = 1370.0
 
 
 @dataclass(frozen=True)

@@ -98,8 +98,9 @@ def _with_stages(layout: Layout) -> Layout | None:
     most[2] *= config.loader == TRANSPOSING
     if steps > 1 or config.loader in (REGISTERS, TRANSPOSING):  # a chunk lasts long, or its latency is spent elsewhere
         most[0] = min(most[0], 3)
+    in_use = [0.5 if config.loader in (REGISTERS, TRANSPOSING) else 1.5, 1.5, 1]
     while open_rings := [i for i in range(3) if stages[i] < most[i] and sizes[i] <= room]:
-        i = min(open_rings, key=lambda i: (stages[i] - 1) / per_chunk[i])
+        i = min(open_rings, key=lambda i: (stages[i] - in_use[i]) / per_chunk[i])
         stages[i], room = stages[i] + 1, room - sizes[i]
     return Layout(access, replace(config, halo_stages=stages[0], filter_stages=stages[1], raw_stages=stages[2]))
 

@@ -7,55 +7,58 @@ from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
 from haloconv._problem import ceil_div
 
 # The main loop.
-WGMMA_FACTOR = 1.01  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
-MMA_FACTOR = 2.55
-SHARED_FACTOR = 0.314  # over the time of moving 128 bytes a cycle through shared memory
-MMA_SHARED_FACTOR = 1.64
-FEW_WARPS_FACTOR = 0.0905  # more, with only one warp to each scheduler
-STEP_CYCLES = 38.2  # that a team loses between two steps, which another team can use
-SPLIT_CYCLES = 6.0  # the same for each sum of a thread, where float32 is split
-CONTENTION_CYCLES = 0.0247  # for each byte that threads store beside the tensor cores' reads
-PRODUCT_LATENCY = 56.8  # from one wgmma to the next on the same sums
+WGMMA_FACTOR = 1.15  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
+MMA_FACTOR = 2.67
+SHARED_FACTOR = 0.674  # over the time of moving 128 bytes a cycle through shared memory
+MMA_SHARED_FACTOR = 1.74
+FEW_WARPS_FACTOR = 0.178  # more, with only one warp to each scheduler
+STEP_CYCLES = 91.1  # that a team loses between two steps, which another team can use
+MMA_STEP_CYCLES = 103.0
+SPLIT_CYCLES = 6.33  # the same for each sum of a thread, where float32 is split
+CONTENTION_CYCLES = 0.00409  # for each byte that threads store beside the tensor cores' reads
+PRODUCT_LATENCY = 37.8  # from one wgmma to the next on the same sums
 # Loading.
-LOAD_LATENCY = 1040.0
-ROW_CYCLES = 1.32  # of the copy engine
-ZERO_ROW_CYCLES = 1.88  # more for a row that reaches outside its array
-RAW_STAGE_CYCLES = 390.0
-RAW_AHEAD_FACTOR = 0.6  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 0.923  # for a load or store of a transposing thread
-BATCH_LATENCY = 397.0  # of loads to registers
-TASK_CYCLES = 7.9  # for a load or store of a thread, as other warps share its scheduler
-SPLIT_LOAD_CYCLES = 8.0  # to split a float32
-LINE_CYCLES = 2.04  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 2.14
-ASYNC_CYCLES = 61.2  # for a copy of a thread
-ASYNC_LINE_CYCLES = 1.55
-SEEK_CYCLES = 37.2  # for a task, once a tile
-FILTER_COPY_CYCLES = 7.45  # for a copy of the warp that loads the filter without the engine
+LOAD_LATENCY = 346.0
+HELD_SHARE = 0.693  # of a step, for which wgmma still holds the stage before
+ROW_CYCLES = 0.584  # of the copy engine
+ZERO_ROW_CYCLES = 3.53  # more for a row that reaches outside its array
+RAW_STAGE_CYCLES = 262.0
+RAW_AHEAD_FACTOR = 0.339  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 3.52  # for a load or store of a transposing thread
+BATCH_LATENCY = 360.0  # of loads to registers
+TASK_CYCLES = 6.93  # for a load or store of a thread, as other warps share its scheduler
+SPLIT_LOAD_CYCLES = 7.95  # to split a float32
+LINE_CYCLES = 2.17  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 1.36
+ASYNC_CYCLES = 43.8  # for a copy of a thread
+ASYNC_LINE_CYCLES = 2.13
+SEEK_CYCLES = 42.5  # for a task, once a tile
+FILTER_COPY_CYCLES = 13.9  # for a copy of the warp that loads the filter without the engine
 # The epilogue.
-TILE_CYCLES = 1000.0
-PASS_CYCLES = 84.8
-STAGING_CYCLES = 8.39  # for a sum of a thread
-THREAD_STORE_CYCLES = 52.9  # for a store of a thread
-STORE_ROW_CYCLES = 1.02  # of the copy engine
-HIDDEN_SHARE = 0.382  # of the epilogue that does not hold up the loaders
+TILE_CYCLES = 426.0
+PASS_CYCLES = 88.5
+STAGING_CYCLES = 7.95  # for a sum of a thread
+THREAD_STORE_CYCLES = 24.7  # for a store of a thread
+WARP_STORE_PIXELS = 5.94  # as many more as a team of few pixels seems to store
+STORE_ROW_CYCLES = 1.07  # of the copy engine
+HIDDEN_SHARE = 0.358  # of the epilogue that does not hold up the loaders
 # The launch.
-START_CYCLES = 370.0
-CROWDED_CYCLES = 211.0  # more where a block cannot start beside its predecessor's
-FILL_SHARE = 0.675  # of a chunk's loading, before the first products
-HAND_ON_CYCLES = 3110.0
-COLLECT_CYCLES = 126.0  # for each block that helps with a tile
-COLLECT_BYTE_CYCLES = 0.0316
-PACK_CYCLES = 4570.0
-PACK_FACTOR = 1.52  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.96
-TILE_SHARPNESS = 2.15
-MEMORY_SHARPNESS = 3.21
-NARROW_ROW_BYTES = 16.0  # what a request to the L2 cache costs beside its data
-MISALIGNED_FACTOR = 1.2  # where rows straddle its lines
-L2_BUSY_SHARE = 0.7  # of the card; with more blocks loading, each gets less
-L2_BYTES = 60.0  # a cycle, to one multiprocessor
-MEMORY_FACTOR = 1.01
+START_CYCLES = 1640.0
+CROWDED_CYCLES = 229.0  # more where a block cannot start beside its predecessor's
+FILL_SHARE = 0.585  # of a chunk's loading, before the first products
+HAND_ON_CYCLES = 1060.0
+COLLECT_CYCLES = 612.0  # for each block that helps with a tile
+COLLECT_BYTE_CYCLES = 0.0615
+PACK_CYCLES = 4830.0
+PACK_FACTOR = 1.21  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.25
+TILE_SHARPNESS = 2.31
+MEMORY_SHARPNESS = 2.33
+NARROW_ROW_BYTES = 97.6  # what a request to the L2 cache costs beside its data
+MISALIGNED_FACTOR = 1.66  # where rows straddle its lines
+L2_BUSY_SHARE = 0.525  # of the card; with more blocks loading, each gets less
+L2_BYTES = 300.0  # a cycle, to one multiprocessor
+MEMORY_FACTOR = 0.952
 
 
 def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
@@ -153,7 +156,10 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     )
     sharing = max(layout.consumer_threads // 128, 1)
     alone = depth * max(tensor / sharing, PRODUCT_LATENCY * (2 * access.planes - 1))
-    return busy, alone + steps * (STEP_CYCLES + SPLIT_CYCLES * layout.thread_sums * (access.planes - 1))
+    return busy, alone + steps * (
+        (STEP_CYCLES if access.kernel == "wgmma" else MMA_STEP_CYCLES)
+        + SPLIT_CYCLES * layout.thread_sums * (access.planes - 1)
+    )
 
 
 def _epilogue_cycles(layout: Layout) -> float:
@@ -164,7 +170,9 @@ def _epilogue_cycles(layout: Layout) -> float:
         rows = shape.channels * shape.pixels * output.item_bytes / layout.line_bytes
         return cycles + rows * STORE_ROW_CYCLES * (1 if passes > config.staging_buffers else 0.25)
     locating = 2 if shape.piece_rows == FLAT and geometry.is_channels_last(output) else 1
-    return cycles + layout.thread_sums / layout.output_run * THREAD_STORE_CYCLES * locating
+    return cycles + layout.thread_sums / layout.output_run * THREAD_STORE_CYCLES * locating * (
+        1 + WARP_STORE_PIXELS / shape.team_pixels
+    )
 
 
 def seconds(layout: Layout) -> float:
@@ -178,7 +186,8 @@ def seconds(layout: Layout) -> float:
     if access.pixel_major and (config.shape.piece_pixels % 32 or problem.input.strides[1] % 32):
         nbytes *= MISALIGNED_FACTOR
     traffic = nbytes * sharing * max(1, min(layout.blocks / target.multiprocessors, 1) / L2_BUSY_SHARE) / L2_BYTES
-    ahead = min((config.filter_stages - 1) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
+    held = 1 + HELD_SHARE * (access.kernel == "wgmma" and access.planes == 1)
+    ahead = min((config.filter_stages - held) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
     if config.loader == TRANSPOSING:
         ahead = min(
             ahead, RAW_AHEAD_FACTOR * config.raw_stages * layout.raw_units * 16 / config.row_bytes / config.shape.pieces
