@@ -15,6 +15,7 @@ L2_SHARE = 0.65  # of the cache, which they may fill
 L2_BYTES_ALONE = 60.0  # a cycle, to one multiprocessor
 L2_BYTES_EACH = 30.0  # the same while all of them are loading
 SECTOR_CYCLES = 2.0  # of a multiprocessor, for each 32-byte sector that a store touches
+SCATTERED_FACTOR = 2.5  # where a store leaves gaps in its sectors
 
 
 def overlapped(*times: float, sharpness: float = 4) -> float:
@@ -46,7 +47,7 @@ def store_cycles(problem: Problem, outputs: float, run: int, held: tuple[int, in
     item_bytes = problem.output.item_bytes
     spacing = min(held[along] * item_bytes, 32)
     sectors_a_store = max(spacing * lanes[along] / 32, 1) / lanes[along]
-    return outputs / run * sectors_a_store * SECTOR_CYCLES
+    return outputs / run * sectors_a_store * SECTOR_CYCLES * (SCATTERED_FACTOR if run * item_bytes < spacing else 1)
 
 
 def seconds(cycles: float, target: Target) -> float:

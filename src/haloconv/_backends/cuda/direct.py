@@ -22,18 +22,19 @@ _MOST_REGISTERS = 200
 _PREFETCH_REGISTERS = 32
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 1.2  # for an instruction
-LOAD_INSTRUCTIONS = 6.0
-SETUP_INSTRUCTIONS = 100.0
-STAGING_INSTRUCTIONS = 15.0  # to bring one weight to shared memory
-LINE_CYCLES = 1.0  # for each cache line that a load touches
-STAGING_LATENCY = 900.0
-STEP_LATENCY = 500.0
-ALONE_CYCLES = 1.5  # for an instruction of a warp that waits on nothing but itself
-SHARPNESS = 2.0
-MEMORY_FACTOR = 1.0
-L2_FACTOR = 1.0
-STORE_FACTOR = 1.0
+ISSUE_CYCLES = 1.38  # for an instruction
+FEW_WARPS_CYCLES = 0.146  # more, with one warp to a scheduler
+LOAD_INSTRUCTIONS = 7.25
+SETUP_INSTRUCTIONS = 27.5
+STAGING_INSTRUCTIONS = 63.8  # to bring one weight to shared memory
+LINE_CYCLES = 0.14  # for each cache line that a load touches
+STAGING_LATENCY = 1160.0
+STEP_LATENCY = 1230.0
+ALONE_CYCLES = 1.48  # for an instruction of a warp that waits on nothing but itself
+SHARPNESS = 3.85
+MEMORY_FACTOR = 1.22
+L2_FACTOR = 0.925
+STORE_FACTOR = 2.12
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ class DirectChoice(CudaChoice[DirectConfig]):
     @property
     def _rows_ahead(self) -> int:
         """The rows of the window that are on their way while one is multiplied."""
-        return min(max(_PREFETCH_REGISTERS // self._row_registers, 1), self._window[0] - 1)
+        most = _PREFETCH_REGISTERS if self._products < 1000 else _PREFETCH_REGISTERS // 2
+        return min(most // self._row_registers, self._window[0] - 1)
 
     @functools.cached_property
     def _registers(self) -> int:
@@ -146,9 +148,10 @@ class DirectChoice(CudaChoice[DirectConfig]):
             steps * step + self._sums * (1 + 4 / self._output_run) + SETUP_INSTRUCTIONS + STAGING_INSTRUCTIONS * staged
         )
         blocks = ceil_div(self._grid[3], target.multiprocessors)
-        issue = blocks * _THREADS * thread / target.fma_per_cycle * ISSUE_CYCLES
+        resident = 512 // (self._registers + 8)
+        issue = blocks * _THREADS * thread / target.fma_per_cycle * (ISSUE_CYCLES + FEW_WARPS_CYCLES / resident**2)
         waits = STAGING_LATENCY * ceil_div(int(staged) + 1, 8) + STEP_LATENCY * steps * rows / (self._rows_ahead + 1)
-        latency = ceil_div(blocks, 512 // self._registers) * (waits + thread * ALONE_CYCLES)
+        latency = ceil_div(blocks, resident) * (waits + thread * ALONE_CYCLES)
 
         # How a warp lies in memory: lanes across the channels, and the bytes from one lane's pixels to the next one's.
         across = config.channel_threads if geometry.is_channels_last(problem.output) else 1

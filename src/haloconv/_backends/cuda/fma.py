@@ -47,13 +47,14 @@ _CONFIGS = (
 )
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 0.867  # for an instruction
-GATHER_INSTRUCTIONS = 16.4  # for an element of a patch
-SETUP_INSTRUCTIONS = 143.0
-STEP_LATENCY = 422.0
-ALONE_CYCLES = 0.765  # for an instruction of a warp that waits on nothing but itself
-SHARPNESS = 1.2
-SCATTERED_CYCLES = 1.16  # for an element that has a cache line to itself
+ISSUE_CYCLES = 0.888  # for an instruction
+GATHER_INSTRUCTIONS = 18.6  # for an element of a patch
+SETUP_INSTRUCTIONS = 190.0
+STEP_LATENCY = 339.0
+ALONE_CYCLES = 0.884  # for an instruction of a warp that waits on nothing but itself
+STORE_FACTOR = 0.728
+SHARPNESS = 1.31
+SCATTERED_CYCLES = 1.09  # for an element that has a cache line to itself
 
 
 class FmaChoice(CudaChoice[FmaConfig]):
@@ -78,7 +79,9 @@ class FmaChoice(CudaChoice[FmaConfig]):
         latency = ceil_div(blocks, config.resident) * (steps * STEP_LATENCY + thread * ALONE_CYCLES)
         run = params.epilogue_run(problem, 4, 4)
         outputs = blocks * min(config.channels, problem.out_channels) * config.pixels
-        cache = cost.store_cycles(problem, outputs, run, (4, 4), (config.channel_lanes, 32 // config.channel_lanes))
+        cache = STORE_FACTOR * cost.store_cycles(
+            problem, outputs, run, (4, 4), (config.channel_lanes, 32 // config.channel_lanes)
+        )
         if geometry.is_channels_last(problem.input):
             cache += blocks * config.pixels * problem.terms / min(problem.in_channels, 16) * SCATTERED_CYCLES
         return cost.seconds(

@@ -13,26 +13,26 @@ from haloconv._backends.cuda.target import Target
 from haloconv._problem import Axis, Problem, ceil_div, round_up
 
 _TILES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8))  # fragments, octets
-_LEAST_WARPS = 4
 
 # The cost model's constants: see `cost.py`.
-LOAD_INSTRUCTIONS = 6.49
-WINDOW_INSTRUCTIONS = 1.72  # more for a load from a padded window
-TERM_INSTRUCTIONS = 1.45  # to take a term's number apart
-SPLIT_INSTRUCTIONS = 3.75  # to split a float32
-PRODUCT_INSTRUCTIONS = 1.37  # as many as issue while the tensor cores work on one
-SETUP_INSTRUCTIONS = 99.0
-LINE_CYCLES = 0.145  # for each cache line that a load touches
-SCALAR_LINES = 1.82  # a load of one element from each line counts for so much of that
-LOAD_LATENCY = 555.0
-ALONE_CYCLES = 3.42  # for an instruction of a warp that waits on nothing but itself
-JOIN_CYCLES = 27.4  # to add a fragment of another warp
-BLOCK_CYCLES = 78.8
-SHARPNESS = 1.61
-STORE_FACTOR = 1.07
-L2_FACTOR = 0.946
-REUSED_SHARE = 0.296  # of a patch's bytes that another tap has brought to the L1 cache
-FIXED_CYCLES = 1370.0
+LOAD_INSTRUCTIONS = 4.91
+WINDOW_INSTRUCTIONS = 1.41  # more for a load from a padded window
+TERM_INSTRUCTIONS = 1.47  # to take a term's number apart
+SPLIT_INSTRUCTIONS = 3.59  # to split a float32
+PRODUCT_INSTRUCTIONS = 1.22  # as many as issue while the tensor cores work on one
+SETUP_INSTRUCTIONS = 150.0
+LINE_CYCLES = 0.23  # for each cache line that a load touches
+SCALAR_LINES = 1.08  # a load of one element from each line counts for so much of that
+LOAD_LATENCY = 603.0
+ALONE_CYCLES = 4.44  # for an instruction of a warp that waits on nothing but itself
+JOIN_CYCLES = 25.5  # to add a fragment of another warp
+BLOCK_CYCLES = 125.0
+SHARPNESS = 1.47
+STORE_FACTOR = 0.309
+L2_FACTOR = 0.864
+SCALAR_STORE_FACTOR = 0.3  # more, and hidden by nothing, for stores of one element
+REUSED_SHARE = 0.409  # of a patch's bytes that another tap has brought to the L1 cache
+FIXED_CYCLES = 1350.0
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,7 @@ class WarpConfig:
     octets: int  # of 8 pixels
     split: int  # warps that share a tile's terms
     skewed: bool = False  # wide loads from planes whose size is no multiple of the run
-
-    @property
-    def warps(self) -> int:
-        return max(self.split, _LEAST_WARPS)
+    warps: int = 4  # of a block
 
 
 def _unit_terms(problem: Problem) -> int:
@@ -160,14 +157,17 @@ class WarpChoice(CudaChoice[WarpConfig]):
         issue = (warps * (looping + SETUP_INSTRUCTIONS) + tiles * ending) / 4
         channels = min(channels, problem.out_channels)
         cache = warps * self._steps * self._step_lines() * LINE_CYCLES
-        cache += STORE_FACTOR * cost.store_cycles(problem, tiles * channels * pixels, run, held, (8, 4))
+        storing = cost.store_cycles(problem, tiles * channels * pixels, run, held, (8, 4))
+        cache += STORE_FACTOR * storing
         patch_bytes = pixels * problem.input.item_bytes * (REUSED_SHARE if problem.taps > 1 else 1)
         filter_bytes = channels * problem.weight.item_bytes * min(tiles, self._tiles[0] * problem.groups)
         traffic = cost.l2_cycles(problem.terms * (tiles * patch_bytes + filter_bytes), target, self._blocks) * L2_FACTOR
         joining = JOIN_CYCLES * config.fragments * self._pixel_group * config.split * (config.split > 1)
         latency = ceil_div(blocks, resident) * (rounds * LOAD_LATENCY + (looping + ending) * ALONE_CYCLES + joining)
         busy = cost.overlapped(issue, cache, traffic, latency, cost.memory_cycles(problem, target), sharpness=SHARPNESS)
-        return cost.seconds(busy + FIXED_CYCLES + blocks * BLOCK_CYCLES, target)
+        return cost.seconds(
+            busy + storing * (run == 1) * SCALAR_STORE_FACTOR + FIXED_CYCLES + blocks * BLOCK_CYCLES, target
+        )
 
     def explain(self) -> dict[str, str]:
         split = self.config.split
@@ -207,6 +207,8 @@ def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[WarpCh
     splits = [split for split in (1, 2, 4, 8, 16) if split < 2 * steps]
     if problem.batch_invariant:  # the split sets the order of the sum
         splits = [max(split for split in splits if split <= 8)]
+    # Small groups of a channels-last image share cache lines, which one block should use up.
+    warps = 8 if problem.groups > 4 and geometry.is_channels_last(problem.input) and problem.in_channels <= 8 else 4
     for fragments, octets in _TILES:
         if 8 * fragments >= max(problem.out_channels, 9):
             continue
@@ -214,6 +216,8 @@ def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[WarpCh
         can_skew = run >= 4 and run > geometry.widest_run(problem.input, -1)
         for split in splits:
             for skewed in (False, True)[: 1 + can_skew]:
-                choice = WarpChoice(kernel, problem, target, WarpConfig(fragments, octets, split, skewed))
+                choice = WarpChoice(
+                    kernel, problem, target, WarpConfig(fragments, octets, split, skewed, max(split, warps))
+                )
                 if choice.batch_steps and split * fragments * octets <= 96:  # 48 KiB of partial sums
                     yield choice

@@ -1,5 +1,7 @@
 """The halo kernel's cost model. Its constants are as `../cost.py` describes."""
 
+import math
+
 from haloconv._backends.cuda import cost, geometry
 from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.config import Layout
@@ -7,58 +9,65 @@ from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
 from haloconv._problem import ceil_div
 
 # The main loop.
-WGMMA_FACTOR = 1.15  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
-MMA_FACTOR = 2.67
-SHARED_FACTOR = 0.674  # over the time of moving 128 bytes a cycle through shared memory
-MMA_SHARED_FACTOR = 1.74
-FEW_WARPS_FACTOR = 0.178  # more, with only one warp to each scheduler
-STEP_CYCLES = 91.1  # that a team loses between two steps, which another team can use
-MMA_STEP_CYCLES = 103.0
-SPLIT_CYCLES = 6.33  # the same for each sum of a thread, where float32 is split
-CONTENTION_CYCLES = 0.00409  # for each byte that threads store beside the tensor cores' reads
-PRODUCT_LATENCY = 37.8  # from one wgmma to the next on the same sums
+WGMMA_FACTOR = 1.1  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
+MMA_FACTOR = 2.49
+SHARED_FACTOR = 0.583  # over the time of moving 128 bytes a cycle through shared memory
+MMA_SHARED_FACTOR = 1.88
+FEW_WARPS_FACTOR = 0.0972  # more, with only one warp to each scheduler
+STEP_CYCLES = 40.2  # that a team loses between two steps, which another team can use
+MMA_STEP_CYCLES = 81.9
+SPLIT_CYCLES = 13.4  # the same for each sum of a thread, where float32 is split
+CONTENTION_CYCLES = 0.000865  # for each byte that threads store beside the tensor cores' reads
+BUSY_LOADERS_FACTOR = 0.209  # more beside six transposing warps
+PRODUCT_LATENCY = 48.6  # from one wgmma to the next on the same sums
 # Loading.
-LOAD_LATENCY = 346.0
-HELD_SHARE = 0.693  # of a step, for which wgmma still holds the stage before
-ROW_CYCLES = 0.584  # of the copy engine
-ZERO_ROW_CYCLES = 3.53  # more for a row that reaches outside its array
-RAW_STAGE_CYCLES = 262.0
-RAW_AHEAD_FACTOR = 0.339  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 3.52  # for a load or store of a transposing thread
-BATCH_LATENCY = 360.0  # of loads to registers
-TASK_CYCLES = 6.93  # for a load or store of a thread, as other warps share its scheduler
-SPLIT_LOAD_CYCLES = 7.95  # to split a float32
-LINE_CYCLES = 2.17  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 1.36
-ASYNC_CYCLES = 43.8  # for a copy of a thread
-ASYNC_LINE_CYCLES = 2.13
-SEEK_CYCLES = 42.5  # for a task, once a tile
-FILTER_COPY_CYCLES = 13.9  # for a copy of the warp that loads the filter without the engine
+LOAD_LATENCY = 288.0
+HELD_SHARE = 0.615  # of a step, for which wgmma still holds the stage before
+REQUEST_CYCLES = 79.7  # for a stage, whatever its size
+ROW_CYCLES = 0.0671  # of the copy engine
+HALF_SLAB_ROWS = 0.478  # more for a row of a slab that is not a whole line
+ZERO_ROW_CYCLES = 2.61  # more for a row that reaches outside its array
+RAW_STAGE_CYCLES = 181.0
+RAW_AHEAD_FACTOR = 0.405  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 2.1  # for a load or store of a transposing thread
+BATCH_LATENCY = 423.0  # of loads to registers
+TASK_CYCLES = 5.72  # for a load or store of a thread, as other warps share its scheduler
+SPLIT_LOAD_CYCLES = 7.19  # to split a float32
+LINE_CYCLES = 2.13  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 1.12
+ASYNC_CYCLES = 44.2  # for a copy of a thread
+ASYNC_LINE_CYCLES = 0.835
+SEEK_CYCLES = 36.2  # for a task, once a tile
+FILTER_COPY_CYCLES = 10.9  # for a copy of the warp that loads the filter without the engine
 # The epilogue.
-TILE_CYCLES = 426.0
-PASS_CYCLES = 88.5
-STAGING_CYCLES = 7.95  # for a sum of a thread
-THREAD_STORE_CYCLES = 24.7  # for a store of a thread
-WARP_STORE_PIXELS = 5.94  # as many more as a team of few pixels seems to store
-STORE_ROW_CYCLES = 1.07  # of the copy engine
-HIDDEN_SHARE = 0.358  # of the epilogue that does not hold up the loaders
+TILE_CYCLES = 87.6
+PASS_CYCLES = 62.0
+STAGING_CYCLES = 6.22  # for a sum of a thread
+THREAD_STORE_CYCLES = 37.9  # for a store of a thread
+WARP_STORE_PIXELS = 3.32  # as many more as a team of few pixels seems to store
+STORE_ROW_CYCLES = 0.65  # of the copy engine
+STORE_BYTE_CYCLES = 0.0105
+STORE_LINE_CYCLES = 1.34
+PART_SECTOR_CYCLES = 2.26
+HIDDEN_SHARE = 0.191  # of the epilogue that does not hold up the loaders
 # The launch.
-START_CYCLES = 1640.0
-CROWDED_CYCLES = 229.0  # more where a block cannot start beside its predecessor's
-FILL_SHARE = 0.585  # of a chunk's loading, before the first products
-HAND_ON_CYCLES = 1060.0
-COLLECT_CYCLES = 612.0  # for each block that helps with a tile
-COLLECT_BYTE_CYCLES = 0.0615
-PACK_CYCLES = 4830.0
-PACK_FACTOR = 1.21  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.25
+START_CYCLES = 2070.0
+CROWDED_CYCLES = 224.0  # more where a block cannot start beside its predecessor's
+FILL_SHARE = 0.131  # of a chunk's loading, before the first products
+HAND_ON_CYCLES = 1380.0
+COLLECT_CYCLES = 138.0  # for each block that helps with a tile
+COLLECT_BYTE_CYCLES = 0.0712
+PACK_CYCLES = 5820.0
+PACK_FACTOR = 1.28  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.03
 TILE_SHARPNESS = 2.31
-MEMORY_SHARPNESS = 2.33
-NARROW_ROW_BYTES = 97.6  # what a request to the L2 cache costs beside its data
-MISALIGNED_FACTOR = 1.66  # where rows straddle its lines
-L2_BUSY_SHARE = 0.525  # of the card; with more blocks loading, each gets less
-L2_BYTES = 300.0  # a cycle, to one multiprocessor
-MEMORY_FACTOR = 0.952
+MEMORY_SHARPNESS = 2.37
+NARROW_ROW_BYTES = 617.0  # what a request to the L2 cache costs beside its data
+NARROW_FILTER_BYTES = 239.0
+L2_BUSY_SHARE = 0.203  # of the card; with more blocks loading, each gets less
+L2_BYTES = 1770.0  # a cycle, to one multiprocessor
+IDLE_SHARE = 0.41  # how far idle multiprocessors leave memory idle too
+MEMORY_FACTOR = 0.946
 
 
 def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
@@ -102,13 +111,17 @@ def _engine_cycles(layout: Layout) -> float:
         return access.planes * problem.taps * shape.channels * config.row_bytes / 512 * FILTER_COPY_CYCLES
     rows = access.planes * problem.taps * layout.filter_rows
     zero_rows = rows * (1 - problem.out_channels / (tiling.channel_tiles * layout.filter_rows))
+    if not access.packing and problem.in_channels % layout.chunk_channels:
+        zero_rows += rows / layout.chunks
     if config.loader in (ENGINE, TRANSPOSING):
         present = problem.in_channels / (layout.chunks * layout.chunk_channels)
         if access.along_channels:
             halo_rows = shape.pieces * tiling.piece_slots
             present *= problem.pixels / (tiling.pixel_tiles * shape.pixels)
         elif access.pixel_major:
-            halo_rows = shape.pieces * layout.chunk_channels * ceil_div(shape.piece_pixels, access.slab_pixels(shape))
+            slab = access.slab_pixels(shape)
+            halo_rows = shape.pieces * layout.chunk_channels * ceil_div(shape.piece_pixels, slab)
+            rows += halo_rows * HALF_SLAB_ROWS * (slab == 32 or shape.piece_pixels % slab > 0)
         else:
             lines = tiling.raw_box[0] * max(tiling.raw_box[1] * problem.input.item_bytes // 128, 1)
             halo_rows = shape.pieces * layout.chunk_channels * lines
@@ -141,6 +154,18 @@ def _thread_cycles(layout: Layout) -> float:
     return layout.batches * BATCH_LATENCY + working + lines * LINE_CYCLES + seeking
 
 
+def _input_row_bytes(layout: Layout) -> float:
+    """What one request for input brings, on average. Requests end where the cache's lines do."""
+    access, config, input = layout.access, layout.config, layout.access.problem.input
+    if access.along_channels:
+        nbytes, alignment = config.row_bytes, input.strides[-1] * input.item_bytes
+    else:
+        nbytes = layout.tiling.input_span[1] * input.item_bytes
+        nbytes = 2 * access.slab_pixels(config.shape) if access.pixel_major else nbytes
+        alignment = math.gcd(nbytes, *(stride * input.item_bytes for stride in input.strides[:-1]))
+    return nbytes / (1 + max(nbytes - math.gcd(alignment, nbytes, 128), 0) / 128)
+
+
 def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     """For one chunk: what takes a share of the multiprocessor, and what one team needs if it has it alone."""
     access, config = layout.access, layout.config
@@ -154,6 +179,7 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
         * (config.loader in (TRANSPOSING, REGISTERS))
         * (feeding / tensor / SHARED_FACTOR) ** 2
     )
+    busy *= 1 + BUSY_LOADERS_FACTOR * (config.producer_warps == 8 and config.loader == TRANSPOSING)
     sharing = max(layout.consumer_threads // 128, 1)
     alone = depth * max(tensor / sharing, PRODUCT_LATENCY * (2 * access.planes - 1))
     return busy, alone + steps * (
@@ -175,16 +201,25 @@ def _epilogue_cycles(layout: Layout) -> float:
     )
 
 
+def _store_cycles(layout: Layout) -> float:
+    """What a tile's output takes of the way to the L2 cache. Parts of a sector cost much more than whole ones."""
+    shape, problem = layout.config.shape, layout.access.problem
+    output = problem.output
+    nbytes = min(shape.channels, problem.out_channels) * shape.pixels * output.item_bytes
+    line = layout.line_bytes
+    inner = 1 if geometry.is_channels_last(output) else 3
+    alignment = math.gcd(line, *(s * output.item_bytes for i, s in enumerate(output.strides) if i != inner))
+    return nbytes * STORE_BYTE_CYCLES + nbytes / line * (STORE_LINE_CYCLES + PART_SECTOR_CYCLES * (alignment < 32))
+
+
 def seconds(layout: Layout) -> float:
     access, config, tiling = layout.access, layout.config, layout.tiling
     problem, target = access.problem, access.target
     sharing = ceil_div(layout.blocks, target.multiprocessors)
     steps = problem.taps // config.stage_taps
     nbytes = _input_bytes(access, tiling) * min(layout.chunk_channels, problem.in_channels)
-    nbytes += access.planes * problem.taps * layout.filter_rows * config.row_bytes
-    nbytes *= 1 + NARROW_ROW_BYTES / config.row_bytes
-    if access.pixel_major and (config.shape.piece_pixels % 32 or problem.input.strides[1] % 32):
-        nbytes *= MISALIGNED_FACTOR
+    nbytes *= 1 + NARROW_ROW_BYTES / _input_row_bytes(layout)
+    nbytes += access.planes * problem.taps * layout.filter_rows * (config.row_bytes + NARROW_FILTER_BYTES)
     traffic = nbytes * sharing * max(1, min(layout.blocks / target.multiprocessors, 1) / L2_BUSY_SHARE) / L2_BYTES
     held = 1 + HELD_SHARE * (access.kernel == "wgmma" and access.planes == 1)
     ahead = min((config.filter_stages - held) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
@@ -193,17 +228,20 @@ def seconds(layout: Layout) -> float:
             ahead, RAW_AHEAD_FACTOR * config.raw_stages * layout.raw_units * 16 / config.row_bytes / config.shape.pieces
         )
     waiting = LOAD_LATENCY / ahead if layout.chunks * steps > config.filter_stages else 0
+    traffic += steps * sharing * REQUEST_CYCLES
     loading = cost.overlapped(
         traffic, _engine_cycles(layout) * sharing, _thread_cycles(layout), waiting, sharpness=LOAD_SHARPNESS
     )
     busy, alone = _consumer_cycles(layout)
-    epilogue = _epilogue_cycles(layout)
+    epilogue, storing = _epilogue_cycles(layout), _store_cycles(layout) * sharing
 
     def segment(chunks: int) -> float:
         consuming = cost.overlapped(
             chunks * busy * sharing + epilogue / sharing, chunks * alone + epilogue, sharpness=8
         )
-        return cost.overlapped(consuming, chunks * loading + epilogue * (1 - HIDDEN_SHARE), sharpness=TILE_SHARPNESS)
+        return cost.overlapped(
+            consuming, chunks * loading + storing + epilogue * (1 - HIDDEN_SHARE), sharpness=TILE_SHARPNESS
+        )
 
     cycles = ceil_div(tiling.tiles - layout.shared_tiles, layout.slots) * segment(layout.chunks)
     if config.stream_k:
@@ -212,8 +250,15 @@ def seconds(layout: Layout) -> float:
         cycles += segment(layout.share) + HAND_ON_CYCLES + record + helpers * (COLLECT_CYCLES + record)
     crowded = 2 * sharing * layout.shared_bytes > target.shared_bytes or sharing * layout.threads > 256
     start = START_CYCLES + CROWDED_CYCLES * crowded + FILL_SHARE * loading
+    idle = (
+        (ceil_div(tiling.tiles, layout.slots) * sharing * target.multiprocessors / tiling.tiles)
+        if not config.stream_k
+        else 1
+    )
     cycles = start + cost.overlapped(
-        cycles, cost.memory_cycles(problem, target) * MEMORY_FACTOR, sharpness=MEMORY_SHARPNESS
+        cycles,
+        cost.memory_cycles(problem, target) * MEMORY_FACTOR * min(idle, 2) ** IDLE_SHARE,
+        sharpness=MEMORY_SHARPNESS,
     )
     if access.packing:
         moved = access.packing.nbytes + problem.weight.size * problem.weight.item_bytes
