@@ -109,7 +109,7 @@ def _engine_cycles(layout: Layout) -> float:
     problem, shape = access.problem, config.shape
     if not access.has_engine:
         return access.planes * problem.taps * shape.channels * config.row_bytes / 512 * FILTER_COPY_CYCLES
-    rows = access.planes * problem.taps * layout.filter_rows
+    rows: float = access.planes * problem.taps * layout.filter_rows
     zero_rows = rows * (1 - problem.out_channels / (tiling.channel_tiles * layout.filter_rows))
     if not access.packing and problem.in_channels % layout.chunk_channels:
         zero_rows += rows / layout.chunks
