@@ -1,5 +1,7 @@
 """The halo kernel's cost model. Its constants are as `../cost.py` describes."""
 
+import math
+
 from haloconv._backends.cuda import cost, geometry
 from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.config import Layout
@@ -7,51 +9,65 @@ from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
 from haloconv._problem import ceil_div
 
 # The main loop.
-WGMMA_FACTOR = 1.01  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
-MMA_FACTOR = 2.55
-SHARED_FACTOR = 0.314  # over the time of moving 128 bytes a cycle through shared memory
-MMA_SHARED_FACTOR = 1.64
-FEW_WARPS_FACTOR = 0.0905  # more, with only one warp to each scheduler
-STEP_CYCLES = 38.2  # that a team loses between two steps, which another team can use
-SPLIT_CYCLES = 6.0  # the same for each sum of a thread, where float32 is split
-CONTENTION_CYCLES = 0.0247  # for each byte that threads store beside the tensor cores' reads
-PRODUCT_LATENCY = 56.8  # from one wgmma to the next on the same sums
+WGMMA_FACTOR = 1.1  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
+MMA_FACTOR = 2.49
+SHARED_FACTOR = 0.583  # over the time of moving 128 bytes a cycle through shared memory
+MMA_SHARED_FACTOR = 1.88
+FEW_WARPS_FACTOR = 0.0972  # more, with only one warp to each scheduler
+STEP_CYCLES = 40.2  # that a team loses between two steps, which another team can use
+MMA_STEP_CYCLES = 81.9
+SPLIT_CYCLES = 13.4  # the same for each sum of a thread, where float32 is split
+CONTENTION_CYCLES = 0.000865  # for each byte that threads store beside the tensor cores' reads
+BUSY_LOADERS_FACTOR = 0.209  # more beside six transposing warps
+PRODUCT_LATENCY = 48.6  # from one wgmma to the next on the same sums
 # Loading.
-LOAD_LATENCY = 1040.0
-ROW_CYCLES = 1.32  # of the copy engine
-ZERO_ROW_CYCLES = 1.88  # more for a row that reaches outside its array
-RAW_STAGE_CYCLES = 390.0
-TRANSPOSE_CYCLES = 0.923  # for a load or store of a transposing thread
-BATCH_LATENCY = 397.0  # of loads to registers
-TASK_CYCLES = 7.9  # for a load or store of a thread, as other warps share its scheduler
-SPLIT_LOAD_CYCLES = 8.0  # to split a float32
-LINE_CYCLES = 2.04  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 2.14
-ASYNC_CYCLES = 61.2  # for a copy of a thread
-ASYNC_LINE_CYCLES = 1.55
-SEEK_CYCLES = 37.2  # for a task, once a tile
-FILTER_COPY_CYCLES = 7.45  # for a copy of the warp that loads the filter without the engine
+LOAD_LATENCY = 288.0
+HELD_SHARE = 0.615  # of a step, for which wgmma still holds the stage before
+REQUEST_CYCLES = 79.7  # for a stage, whatever its size
+ROW_CYCLES = 0.0671  # of the copy engine
+HALF_SLAB_ROWS = 0.478  # more for a row of a slab that is not a whole line
+ZERO_ROW_CYCLES = 2.61  # more for a row that reaches outside its array
+RAW_STAGE_CYCLES = 181.0
+RAW_AHEAD_FACTOR = 0.405  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 2.1  # for a load or store of a transposing thread
+BATCH_LATENCY = 423.0  # of loads to registers
+TASK_CYCLES = 5.72  # for a load or store of a thread, as other warps share its scheduler
+SPLIT_LOAD_CYCLES = 7.19  # to split a float32
+LINE_CYCLES = 2.13  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 1.12
+ASYNC_CYCLES = 44.2  # for a copy of a thread
+ASYNC_LINE_CYCLES = 0.835
+SEEK_CYCLES = 36.2  # for a task, once a tile
+FILTER_COPY_CYCLES = 10.9  # for a copy of the warp that loads the filter without the engine
 # The epilogue.
-TILE_CYCLES = 1000.0
-PASS_CYCLES = 84.8
-STAGING_CYCLES = 8.39  # for a sum of a thread
-THREAD_STORE_CYCLES = 52.9  # for a store of a thread
-STORE_ROW_CYCLES = 1.02  # of the copy engine
-HIDDEN_SHARE = 0.382  # of the epilogue that does not hold up the loaders
+TILE_CYCLES = 87.6
+PASS_CYCLES = 62.0
+STAGING_CYCLES = 6.22  # for a sum of a thread
+THREAD_STORE_CYCLES = 37.9  # for a store of a thread
+WARP_STORE_PIXELS = 3.32  # as many more as a team of few pixels seems to store
+STORE_ROW_CYCLES = 0.65  # of the copy engine
+STORE_BYTE_CYCLES = 0.0105
+STORE_LINE_CYCLES = 1.34
+PART_SECTOR_CYCLES = 2.26
+HIDDEN_SHARE = 0.191  # of the epilogue that does not hold up the loaders
 # The launch.
-START_CYCLES = 370.0
-CROWDED_CYCLES = 211.0  # more where a block cannot start beside its predecessor's
-FILL_SHARE = 0.675  # of a chunk's loading, before the first products
-HAND_ON_CYCLES = 3110.0
-COLLECT_CYCLES = 126.0  # for each block that helps with a tile
-COLLECT_BYTE_CYCLES = 0.0316
-PACK_CYCLES = 4570.0
-PACK_FACTOR = 1.52  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.96
-TILE_SHARPNESS = 2.15
-MEMORY_SHARPNESS = 3.21
-L2_FACTOR = 0.451
-MEMORY_FACTOR = 1.01
+START_CYCLES = 2070.0
+CROWDED_CYCLES = 224.0  # more where a block cannot start beside its predecessor's
+FILL_SHARE = 0.131  # of a chunk's loading, before the first products
+HAND_ON_CYCLES = 1380.0
+COLLECT_CYCLES = 138.0  # for each block that helps with a tile
+COLLECT_BYTE_CYCLES = 0.0712
+PACK_CYCLES = 5820.0
+PACK_FACTOR = 1.28  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.03
+TILE_SHARPNESS = 2.31
+MEMORY_SHARPNESS = 2.37
+NARROW_ROW_BYTES = 617.0  # what a request to the L2 cache costs beside its data
+NARROW_FILTER_BYTES = 239.0
+L2_BUSY_SHARE = 0.203  # of the card; with more blocks loading, each gets less
+L2_BYTES = 1770.0  # a cycle, to one multiprocessor
+IDLE_SHARE = 0.41  # how far idle multiprocessors leave memory idle too
+MEMORY_FACTOR = 0.946
 
 
 def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
@@ -68,7 +84,7 @@ def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
 
 def _input_bytes(access: Access, tiling: Tiling) -> float:
     """What a tile loads of each channel."""
-    return tiling.shape.pieces * tiling.piece_slots * access.problem.input.item_bytes
+    return tiling.shape.pieces * access.piece_slots(tiling) * access.problem.input.item_bytes
 
 
 def rough_cycles(access: Access, tiling: Tiling) -> float:
@@ -93,13 +109,19 @@ def _engine_cycles(layout: Layout) -> float:
     problem, shape = access.problem, config.shape
     if not access.has_engine:
         return access.planes * problem.taps * shape.channels * config.row_bytes / 512 * FILTER_COPY_CYCLES
-    rows = access.planes * problem.taps * layout.filter_rows
+    rows: float = access.planes * problem.taps * layout.filter_rows
     zero_rows = rows * (1 - problem.out_channels / (tiling.channel_tiles * layout.filter_rows))
+    if not access.packing and problem.in_channels % layout.chunk_channels:
+        zero_rows += rows / layout.chunks
     if config.loader in (ENGINE, TRANSPOSING):
         present = problem.in_channels / (layout.chunks * layout.chunk_channels)
         if access.along_channels:
             halo_rows = shape.pieces * tiling.piece_slots
             present *= problem.pixels / (tiling.pixel_tiles * shape.pixels)
+        elif access.pixel_major:
+            slab = access.slab_pixels(shape)
+            halo_rows = shape.pieces * layout.chunk_channels * ceil_div(shape.piece_pixels, slab)
+            rows += halo_rows * HALF_SLAB_ROWS * (slab == 32 or shape.piece_pixels % slab > 0)
         else:
             lines = tiling.raw_box[0] * max(tiling.raw_box[1] * problem.input.item_bytes // 128, 1)
             halo_rows = shape.pieces * layout.chunk_channels * lines
@@ -132,6 +154,18 @@ def _thread_cycles(layout: Layout) -> float:
     return layout.batches * BATCH_LATENCY + working + lines * LINE_CYCLES + seeking
 
 
+def _input_row_bytes(layout: Layout) -> float:
+    """What one request for input brings, on average. Requests end where the cache's lines do."""
+    access, config, input = layout.access, layout.config, layout.access.problem.input
+    if access.along_channels:
+        nbytes, alignment = config.row_bytes, input.strides[-1] * input.item_bytes
+    else:
+        nbytes = layout.tiling.input_span[1] * input.item_bytes
+        nbytes = 2 * access.slab_pixels(config.shape) if access.pixel_major else nbytes
+        alignment = math.gcd(nbytes, *(stride * input.item_bytes for stride in input.strides[:-1]))
+    return nbytes / (1 + max(nbytes - math.gcd(alignment, nbytes, 128), 0) / 128)
+
+
 def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     """For one chunk: what takes a share of the multiprocessor, and what one team needs if it has it alone."""
     access, config = layout.access, layout.config
@@ -139,10 +173,19 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     tensor, feeding = _product_cycles(access, layout.tiling)
     written = layout.halo_bytes * (4 if config.loader == TRANSPOSING else 1) + steps * layout.filter_bytes
     busy = cost.overlapped(depth * tensor, depth * feeding + written / 128 * SHARED_FACTOR, sharpness=8)
-    busy += layout.halo_bytes * CONTENTION_CYCLES * (config.loader in (TRANSPOSING, REGISTERS))
+    busy += (
+        layout.halo_bytes
+        * CONTENTION_CYCLES
+        * (config.loader in (TRANSPOSING, REGISTERS))
+        * (feeding / tensor / SHARED_FACTOR) ** 2
+    )
+    busy *= 1 + BUSY_LOADERS_FACTOR * (config.producer_warps == 8 and config.loader == TRANSPOSING)
     sharing = max(layout.consumer_threads // 128, 1)
     alone = depth * max(tensor / sharing, PRODUCT_LATENCY * (2 * access.planes - 1))
-    return busy, alone + steps * (STEP_CYCLES + SPLIT_CYCLES * layout.thread_sums * (access.planes - 1))
+    return busy, alone + steps * (
+        (STEP_CYCLES if access.kernel == "wgmma" else MMA_STEP_CYCLES)
+        + SPLIT_CYCLES * layout.thread_sums * (access.planes - 1)
+    )
 
 
 def _epilogue_cycles(layout: Layout) -> float:
@@ -153,7 +196,20 @@ def _epilogue_cycles(layout: Layout) -> float:
         rows = shape.channels * shape.pixels * output.item_bytes / layout.line_bytes
         return cycles + rows * STORE_ROW_CYCLES * (1 if passes > config.staging_buffers else 0.25)
     locating = 2 if shape.piece_rows == FLAT and geometry.is_channels_last(output) else 1
-    return cycles + layout.thread_sums / layout.output_run * THREAD_STORE_CYCLES * locating
+    return cycles + layout.thread_sums / layout.output_run * THREAD_STORE_CYCLES * locating * (
+        1 + WARP_STORE_PIXELS / shape.team_pixels
+    )
+
+
+def _store_cycles(layout: Layout) -> float:
+    """What a tile's output takes of the way to the L2 cache. Parts of a sector cost much more than whole ones."""
+    shape, problem = layout.config.shape, layout.access.problem
+    output = problem.output
+    nbytes = min(shape.channels, problem.out_channels) * shape.pixels * output.item_bytes
+    line = layout.line_bytes
+    inner = 1 if geometry.is_channels_last(output) else 3
+    alignment = math.gcd(line, *(s * output.item_bytes for i, s in enumerate(output.strides) if i != inner))
+    return nbytes * STORE_BYTE_CYCLES + nbytes / line * (STORE_LINE_CYCLES + PART_SECTOR_CYCLES * (alignment < 32))
 
 
 def seconds(layout: Layout) -> float:
@@ -162,21 +218,30 @@ def seconds(layout: Layout) -> float:
     sharing = ceil_div(layout.blocks, target.multiprocessors)
     steps = problem.taps // config.stage_taps
     nbytes = _input_bytes(access, tiling) * min(layout.chunk_channels, problem.in_channels)
-    nbytes += access.planes * problem.taps * layout.filter_rows * config.row_bytes
-    traffic = cost.l2_cycles(nbytes * sharing, target, layout.blocks) * L2_FACTOR
-    ahead = min((config.filter_stages - 1) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
+    nbytes *= 1 + NARROW_ROW_BYTES / _input_row_bytes(layout)
+    nbytes += access.planes * problem.taps * layout.filter_rows * (config.row_bytes + NARROW_FILTER_BYTES)
+    traffic = nbytes * sharing * max(1, min(layout.blocks / target.multiprocessors, 1) / L2_BUSY_SHARE) / L2_BYTES
+    held = 1 + HELD_SHARE * (access.kernel == "wgmma" and access.planes == 1)
+    ahead = min((config.filter_stages - held) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
+    if config.loader == TRANSPOSING:
+        ahead = min(
+            ahead, RAW_AHEAD_FACTOR * config.raw_stages * layout.raw_units * 16 / config.row_bytes / config.shape.pieces
+        )
     waiting = LOAD_LATENCY / ahead if layout.chunks * steps > config.filter_stages else 0
+    traffic += steps * sharing * REQUEST_CYCLES
     loading = cost.overlapped(
         traffic, _engine_cycles(layout) * sharing, _thread_cycles(layout), waiting, sharpness=LOAD_SHARPNESS
     )
     busy, alone = _consumer_cycles(layout)
-    epilogue = _epilogue_cycles(layout)
+    epilogue, storing = _epilogue_cycles(layout), _store_cycles(layout) * sharing
 
     def segment(chunks: int) -> float:
         consuming = cost.overlapped(
             chunks * busy * sharing + epilogue / sharing, chunks * alone + epilogue, sharpness=8
         )
-        return cost.overlapped(consuming, chunks * loading + epilogue * (1 - HIDDEN_SHARE), sharpness=TILE_SHARPNESS)
+        return cost.overlapped(
+            consuming, chunks * loading + storing + epilogue * (1 - HIDDEN_SHARE), sharpness=TILE_SHARPNESS
+        )
 
     cycles = ceil_div(tiling.tiles - layout.shared_tiles, layout.slots) * segment(layout.chunks)
     if config.stream_k:
@@ -185,8 +250,15 @@ def seconds(layout: Layout) -> float:
         cycles += segment(layout.share) + HAND_ON_CYCLES + record + helpers * (COLLECT_CYCLES + record)
     crowded = 2 * sharing * layout.shared_bytes > target.shared_bytes or sharing * layout.threads > 256
     start = START_CYCLES + CROWDED_CYCLES * crowded + FILL_SHARE * loading
+    idle = (
+        (ceil_div(tiling.tiles, layout.slots) * sharing * target.multiprocessors / tiling.tiles)
+        if not config.stream_k
+        else 1
+    )
     cycles = start + cost.overlapped(
-        cycles, cost.memory_cycles(problem, target) * MEMORY_FACTOR, sharpness=MEMORY_SHARPNESS
+        cycles,
+        cost.memory_cycles(problem, target) * MEMORY_FACTOR * min(idle, 2) ** IDLE_SHARE,
+        sharpness=MEMORY_SHARPNESS,
     )
     if access.packing:
         moved = access.packing.nbytes + problem.weight.size * problem.weight.item_bytes
