@@ -20,7 +20,7 @@ from haloconv._backends.cuda.target import Target
 
 __all__ = ["EmulatorError", "Pointer", "run"]
 
-_WRITABLE = ("output", "workspace")
+_WRITABLE = ("output", "workspace", "moments")
 _SANITIZER_OPTIONS = "detect_leaks=0:detect_stack_use_after_return=0:handle_sigill=1:print_legend=0"
 _ENDLESS_SECONDS = 300
 
@@ -52,8 +52,8 @@ def _check_limits(launch: Launch, target: Target, pointers: Mapping[str, Pointer
             raise EmulatorError(f"{map} breaks the rule that {'; '.join(broken)}")
 
 
-def run(launch: Launch, target: Target, **pointers: Pointer) -> None:
-    """Runs one launch, and updates the memory of `output` and `workspace`. The keywords are those of POINTERS."""
+def run(launch: Launch, target: Target, writable: tuple[str, ...] = _WRITABLE, **pointers: Pointer) -> None:
+    """Runs one launch, and updates the `writable` memory. The keywords are those of POINTERS."""
     _check_limits(launch, target, pointers)
     # A buffer that has two names goes by the later one, so a residual that is the output can be written.
     buffers = {id(pointers[name].memory): (name, pointers[name].memory) for name in POINTERS if name in pointers}
@@ -65,7 +65,7 @@ def run(launch: Launch, target: Target, **pointers: Pointer) -> None:
     job.append(_numbers(len(buffers)))
     for name, memory in buffers.values():
         job += _numbers(len(name)), name.encode()
-        job += _numbers(name in _WRITABLE, memory.size, memory.ctypes.data % 256), memory.tobytes()
+        job += _numbers(name in writable, memory.size, memory.ctypes.data % 256), memory.tobytes()
     job.append(_numbers(len(fields)))
     for field, name in fields.items():
         job.append(_numbers(field, list(buffers).index(id(pointers[name].memory)), pointers[name].origin))
@@ -81,5 +81,5 @@ def run(launch: Launch, target: Target, **pointers: Pointer) -> None:
         raise EmulatorError(f"{launch.name}: {done.stderr.decode(errors='replace')[:6000]}")
     results = np.frombuffer(done.stdout, np.uint8)
     for name, memory in buffers.values():
-        if name in _WRITABLE:
+        if name in writable:
             memory[:], results = results[: memory.size], results[memory.size :]

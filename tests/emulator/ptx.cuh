@@ -11,7 +11,7 @@ extern "C" {
 float fmaf(float, float, float) noexcept;
 float fabsf(float) noexcept;
 float erff(float) noexcept;
-float erfcf(float) noexcept;
+float sqrtf(float) noexcept;
 float tanhf(float) noexcept;
 float expf(float) noexcept;
 }
@@ -73,9 +73,8 @@ DEVICE float fma_toward_zero(float a, float b, float c) {
   const float nearest = exact;
   return __builtin_fabs(nearest) > __builtin_fabs(exact) ? __builtin_nextafterf(nearest, 0) : nearest;
 }
-DEVICE float fast_exp(float x) { return expf(x); }
-// The hardware multiplies by a reciprocal, which it flushes to zero past 2^126.
-DEVICE float fast_divide(float a, float b) { return a * (fabsf(b) > 0x1p126f ? 0 : 1 / b); }
+DEVICE float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+DEVICE float fast_reciprocal(float x) { return fabsf(x) > 0x1p126f ? 0 : 1 / x; }
 
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   u32 result = 0;

@@ -1,27 +1,86 @@
 """A convolution with all that a graph can fuse into it, and GroupNorm as a scale and shift for the next one."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
+from haloconv._arrays.base import Device, alignment_of
+from haloconv._arrays.torch import TORCH
+from haloconv._backends import cuda
+from haloconv._backends.cuda import geometry
+from haloconv._backends.cuda import norm as launches
 from haloconv._functional import prepare
+from haloconv._problem import Operand
 
 
 class GroupNorm(NamedTuple):
     groups: int
-    weight: Any  # [C] or None, of any floating dtype, as is bias
+    weight: Any  # [C] or None, of any floating dtype that a convolution takes, as is bias
     bias: Any
     eps: float
 
 
-def group_norm_affine(input: Any, norm: GroupNorm) -> tuple[Any, Any]:
-    """The float32 [N, C] scale and shift that normalise an [N, C, H, W] input."""
-    batch, channels = input.shape[:2]
-    variance, mean = torch.var_mean(input.float().reshape(batch, norm.groups, -1), dim=2, correction=0)
+def _operand(dtype: Any, shape: Any, strides: Any, address: int = 0) -> Operand:
+    strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+    return Operand(str(dtype).removeprefix("torch."), tuple(shape), strides, alignment_of(address))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _gatherer(ordinal: int, *image: Any) -> tuple[Any, int] | None:
+    """The kernel and its parts; None if the image's pixels are not evenly spaced."""
+    if (rows := geometry.with_one_row(_operand(*image))) is None:
+        return None
+    launch, parts = launches.gather_moments(rows, cuda.target(ordinal))
+    return cuda.kernel(launch, ordinal), parts
+
+
+@functools.lru_cache(maxsize=256)
+def _joiner(ordinal: int, shape: Any, parts: int, groups: int, eps: float, *affine: Any) -> Any:
+    weight, bias = (each and _operand(each[0], shape[1:2], each[1]) for each in affine)
+    launch = launches.join_moments((*shape[:2], shape[2:].numel()), parts, groups, weight, bias, eps)
+    return cuda.kernel(launch, ordinal)
+
+
+def _new_moments(image: Any, parts: int) -> Any:
+    return image.new_empty((image.shape[0], parts, image.shape[1], launches.MOMENT_FLOATS), dtype=torch.float32)
+
+
+def _join(image: Any, moments: Any, norm: GroupNorm) -> tuple[Any, Any]:
+    ordinal, affine = image.get_device(), (norm.weight, norm.bias)
+    kinds = (None if tensor is None else (tensor.dtype, tensor.stride()) for tensor in affine)
+    kernel = _joiner(ordinal, image.shape, moments.shape[1], norm.groups, norm.eps, *kinds)
+    scale, shift = moments.new_empty(image.shape[:2]), moments.new_empty(image.shape[:2])
+    weight, bias = (0 if tensor is None else tensor.data_ptr() for tensor in affine)
+    kernel((0, weight, bias, 0, 0, 0, scale.data_ptr(), shift.data_ptr(), 0, moments.data_ptr()), _stream(ordinal))
+    return scale, shift
+
+
+def _stream(ordinal: int) -> int:
+    return TORCH.stream_getter(Device("cuda", ordinal))()
+
+
+def _affine_on_the_host(input: Any, norm: GroupNorm) -> tuple[Any, Any]:
+    channels = input.shape[1]
+    grouped = input.float().unflatten(1, (norm.groups, channels // norm.groups))
+    variance, mean = torch.var_mean(grouped, dim=tuple(range(2, grouped.dim())), correction=0)
     scale = (variance + norm.eps).rsqrt().repeat_interleave(channels // norm.groups, 1)
     scale = scale if norm.weight is None else scale * norm.weight.float()
     shift = -mean.repeat_interleave(channels // norm.groups, 1) * scale
     return scale, shift if norm.bias is None else shift + norm.bias.float()
+
+
+def group_norm_affine(input: Any, norm: GroupNorm) -> tuple[Any, Any]:
+    """The float32 [N, C] scale and shift that normalise an [N, C, H, W] input, from one pass over it."""
+    if not input.is_cuda or not input.numel():
+        return _affine_on_the_host(input, norm)
+    ordinal, address = input.get_device(), input.data_ptr()
+    if (found := _gatherer(ordinal, input.dtype, input.shape, input.stride(), address % 16)) is None:
+        return group_norm_affine(input.contiguous(), norm)
+    kernel, parts = found
+    moments = _new_moments(input, parts)
+    kernel((address, *[0] * 8, moments.data_ptr()), _stream(ordinal))
+    return _join(input, moments, norm)
 
 
 def convolve(arrays: tuple[Any, ...], spelt: tuple[Any, ...], norm: GroupNorm | None) -> tuple[Any, Any] | None:
@@ -29,6 +88,11 @@ def convolve(arrays: tuple[Any, ...], spelt: tuple[Any, ...], norm: GroupNorm | 
 
     `arrays` has all of `_call.ARRAY_NAMES`, and `spelt` the fields of `Options` up to `upsample`.
     """
-    call, addresses = prepare(arrays, spelt, spelt[8])
+    call, addresses = prepare(arrays, (*spelt, norm is not None), spelt[8])
+    out = arrays[4]
+    if norm and not call.is_empty and (parts := getattr(call.choice, "moment_parts", 0)):
+        moments = _new_moments(out, parts)
+        call.run([*addresses, moments.data_ptr()], arrays)
+        return _join(out, moments, norm)
     call.run(addresses, arrays)
-    return norm and group_norm_affine(arrays[4], norm)
+    return norm and group_norm_affine(out, norm)

@@ -7,6 +7,7 @@ from typing import Any
 from haloconv._backends import Program
 from haloconv._backends.cuda import compiler, direct, fma, geometry, halo, plain, warp
 from haloconv._backends.cuda.choice import CudaChoice
+from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.target import Target
 from haloconv._errors import BackendError
 from haloconv._problem import Problem
@@ -67,6 +68,13 @@ def build(choice: CudaChoice[Any], ordinal: int) -> Program:
     from haloconv._backends.cuda.program import CudaProgram
 
     return CudaProgram(choice, ordinal)
+
+
+def kernel(launch: Launch, ordinal: int) -> Callable[[tuple[int, ...], int], None]:
+    """A launch that is no convolution, to call with its addresses and a stream."""
+    from haloconv._backends.cuda.program import Kernel
+
+    return Kernel(launch, ordinal)
 
 
 def measure(runs: Sequence[Callable[[int], None]], expected_seconds: float, ordinal: int, after: int) -> list[float]:

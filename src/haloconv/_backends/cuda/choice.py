@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
+from haloconv._backends.cuda import cost
 from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.pack import Packing
 from haloconv._backends.cuda.target import Target
@@ -33,7 +34,8 @@ class CudaChoice(ABC, Generic[Config]):
 
     @functools.cached_property
     def seconds(self) -> float:
-        return self._estimate_seconds()
+        another_pass = self.problem.wants_moments and not self.moment_parts
+        return self._estimate_seconds() + another_pass * cost.moments_seconds(self.problem, self.target)
 
     @functools.cached_property
     def launch(self) -> Launch:
@@ -53,6 +55,11 @@ class CudaChoice(ABC, Generic[Config]):
 
     @property
     def workspace_bytes(self) -> int:
+        return 0
+
+    @property
+    def moment_parts(self) -> int:
+        """Into how many parts of a sample it gathers the output's moments; 0 if it does not."""
         return 0
 
     @property

@@ -50,5 +50,19 @@ def store_cycles(problem: Problem, outputs: float, run: int, held: tuple[int, in
     return outputs / run * sectors_a_store * SECTOR_CYCLES * (SCATTERED_FACTOR if run * item_bytes < spacing else 1)
 
 
+def prologue_instructions(problem: Problem) -> int:
+    """For one input, where a thread also has to load its scale and shift."""
+    return problem.transforms_input * (
+        3 + 4 * bool(problem.scale) + 4 * bool(problem.shift) + 6 * bool(problem.input_activation)
+    )
+
+
+def moments_seconds(problem: Problem, target: Target) -> float:
+    """For a pass of its own over the output."""
+    return 3 * LAUNCH_SECONDS + problem.output.size * problem.output.item_bytes / (
+        MEMORY_SHARE * target.memory_bytes_per_second
+    )
+
+
 def seconds(cycles: float, target: Target) -> float:
     return LAUNCH_SECONDS + cycles / target.clock_hz

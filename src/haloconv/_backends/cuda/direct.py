@@ -66,7 +66,9 @@ class DirectChoice(CudaChoice[DirectConfig]):
             return self.config.channels
         if self._along_channels:  # the run sets the order of the sum
             return 1 if problem.batch_invariant else geometry.widest_run(problem.input, 1, 4, problem.in_channels)
-        return geometry.widest_run(problem.input, -1, self.config.columns * x.stride | 8) if x.mode == "zeros" else 1
+        return (
+            geometry.widest_run(problem.input, -1, self.config.columns * x.stride | 8) if geometry.keeps_runs(x) else 1
+        )
 
     @property
     def _filter_channels(self) -> int:
@@ -143,6 +145,7 @@ class DirectChoice(CudaChoice[DirectConfig]):
         steps, item_bytes = problem.in_channels // self._filter_channels, problem.input.item_bytes
         converted = rows * columns * (self._input_run if self._along_channels else 1) * (item_bytes == 2)
         step = self._products + converted + LOAD_INSTRUCTIONS * rows * loads + problem.taps * self._filter_channels
+        step += cost.prologue_instructions(problem) * rows * loads * self._input_run
         staged = self._filter_bytes / 4 / _THREADS
         thread = (
             steps * step + self._sums * (1 + 4 / self._output_run) + SETUP_INSTRUCTIONS + STAGING_INSTRUCTIONS * staged

@@ -74,6 +74,7 @@ class FmaChoice(CudaChoice[FmaConfig]):
         depth = steps * config.terms
         reads = 4 * (config.channel_quads + config.pixel_quads)
         gather = GATHER_INSTRUCTIONS * (config.pixels + config.channels / 3) / config.threads
+        gather += cost.prologue_instructions(problem) * config.pixels / config.threads
         thread = depth * (config.thread_outputs + reads + gather) + 6 * config.thread_outputs + SETUP_INSTRUCTIONS
         issue = blocks * config.threads * thread / target.fma_per_cycle * ISSUE_CYCLES
         latency = ceil_div(blocks, config.resident) * (steps * STEP_LATENCY + thread * ALONE_CYCLES)

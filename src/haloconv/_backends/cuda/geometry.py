@@ -33,7 +33,7 @@ def _joined(operand: Operand, outer: int, inner: int) -> tuple[int, int] | None:
 def _subsampled(problem: Problem, i: int) -> Problem:
     """One tap with a stride is one tap without, on a view that skips pixels."""
     axis = problem.axes[i]
-    if axis.taps > 1 or axis.padded_size > axis.size:
+    if axis.taps > 1 or axis.padded_size > axis.size or axis.upsample > 1:
         return problem
     input = _spliced(problem.input, 2 + i, 1, (axis.out_size, problem.input.strides[2 + i] * axis.stride))
     return replace(problem, input=input, axes=(*problem.axes[:i], Axis(axis.out_size, 1), *problem.axes[i + 1 :]))
@@ -56,7 +56,8 @@ def _merged(problem: Problem, i: int) -> Problem:
 
 def _without_batch(problem: Problem) -> Problem:
     """A pointwise filter on NHWC sees the whole batch as one row."""
-    if not is_pointwise(problem) or len(problem.axes) > 1:
+    by_sample = problem.wants_moments or any(a and a.strides[0] for a in (problem.scale, problem.shift))
+    if not is_pointwise(problem) or len(problem.axes) > 1 or by_sample:
         return problem
     changes = {}
     for name, image in _images(problem).items():
@@ -88,6 +89,11 @@ def is_pointwise(problem: Problem) -> bool:
     return all(axis.is_identity for axis in problem.axes)
 
 
+def keeps_runs(axis: Axis) -> bool:
+    """Whether an aligned run of pixels is either all padding or adjacent in memory."""
+    return axis.mode == "zeros" and axis.upsample == 1
+
+
 def is_channels_last(operand: Operand) -> bool:
     return operand.strides[1] == 1
 
@@ -110,7 +116,11 @@ def skewed_run(problem: Problem, most: int) -> int:
     Channels that are `run` apart start alike, so each one's skew is known when the kernel is compiled.
     """
     input = problem.input
-    if not is_pointwise(problem) or input.strides[1:] not in ((input.shape[-1], 1), (input.shape[-1], 0, 1)):
+    if (
+        problem.transforms_input
+        or not is_pointwise(problem)
+        or input.strides[1:] not in ((input.shape[-1], 1), (input.shape[-1], 0, 1))
+    ):
         return 1
     bits = most | input.alignment // input.item_bytes | input.strides[0] | problem.in_channels
     return bits & -bits

@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass
 
 # The addresses that every kernel gets, in order; 0 for an absent array. Packing writes to "output".
-POINTERS = ("input", "weight", "bias", "residual", "output", "workspace")
+POINTERS = ("input", "weight", "bias", "residual", "output", "workspace", "scale", "shift", "gain", "moments")
 MAP_BYTES = 128
 
 

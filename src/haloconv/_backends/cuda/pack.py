@@ -21,6 +21,7 @@ class Packing:
     filters: int
     taps: int
     channels: int
+    subpixel: bool = False  # a 3x3 filter after upsampling, as four 2x2 filters; `filters` and `taps` count those
 
     @property
     def unit_channels(self) -> int:
@@ -39,12 +40,13 @@ class Packing:
         return self.planes * self.plane_bytes
 
     def __str__(self) -> str:
-        return f"{'split ' * (self.planes > 1)}{self.operand} [{self.filters}, {self.taps}, {self.channels}]"
+        kind = "split " * (self.planes > 1) + "subpixel " * self.subpixel + self.operand
+        return f"{kind} [{self.filters}, {self.taps}, {self.channels}]"
 
     def launch(self, weight: Operand) -> Launch:
         # The kernel reads the filter's fields alone. A problem made of nothing else lets all layers share its code.
         axes = tuple(Axis(taps, taps) for taps in weight.shape[2:])
-        output = Operand(weight.dtype, (1, self.filters, *[1] * len(axes)), (0,) * len(weight.shape))
+        output = Operand(weight.dtype, (1, weight.shape[0], *[1] * len(axes)), (0,) * len(weight.shape))
         problem = Problem(axes, weight, weight, output)
         matrix = geometry.dense_terms(weight, channels_fastest=False)
         wide = (
@@ -53,14 +55,15 @@ class Packing:
             and self.channels % (2 * self.unit_channels) == 0
             and geometry.widest_run(matrix, 1) >= min(16 // weight.item_bytes, self.unit_channels)
         )
-        thread_taps = math.prod(weight.shape[2:]) if wide else 1
-        tasks = self.plane_bytes // 16 // thread_taps
+        thread_taps = math.prod(weight.shape[2:]) if wide or self.subpixel else 1
+        tasks = weight.shape[0] * math.prod(weight.shape[2:]) // thread_taps * self.tap_bytes // 16
         large = params.is_large(problem, tasks)
         settings: dict[str, Setting] = {
             **params.problem_settings(problem, large),
             "Operand": self.operand,
             "PLANES": self.planes,
             "THREADS": _THREADS,
+            "SUBPIXEL": self.subpixel,
             "WIDE_LOADS": wide,
             "THREAD_TAPS": thread_taps,
         }

@@ -2,11 +2,12 @@
 
 import functools
 import math
-import struct
+
+import numpy as np
 
 from haloconv._backends.cuda import geometry
 from haloconv._backends.cuda.source import Setting
-from haloconv._problem import ACTIVATIONS, PADDING_MODES, Operand, Problem
+from haloconv._problem import ACTIVATIONS, PADDING_MODES, Activation, Operand, Problem
 
 _OVERHANG = 2**16  # a tile's positions, channels and terms may run this far past the end
 
@@ -28,6 +29,14 @@ def divisor(value: int, large: bool) -> tuple[int, int, int]:
     return value, -(-(1 << ((63 if large else 31) + shift)) // value), shift
 
 
+def float_bits(value: float) -> int:
+    return int(np.float32(value).view(np.uint32))
+
+
+def _activation_number(activation: Activation | None) -> int:
+    return 1 + ACTIVATIONS.index(activation.name) if activation else 0
+
+
 def problem_settings(problem: Problem, large: bool) -> dict[str, Setting]:
     axes = problem.axes
     return {
@@ -40,15 +49,20 @@ def problem_settings(problem: Problem, large: bool) -> dict[str, Setting]:
         "STRIDE": tuple(axis.stride for axis in axes),
         "DILATION": tuple(axis.dilation for axis in axes),
         "PADDING": tuple(1 + PADDING_MODES.index(a.mode) if a.padded_size > a.size else 0 for a in axes),
+        "UPSAMPLE": tuple(axis.upsample for axis in axes),
         "HAS_BIAS": problem.bias is not None,
         "HAS_RESIDUAL": problem.residual is not None,
-        "ACTIVATION": 1 + ACTIVATIONS.index(problem.activation.name) if problem.activation else 0,
+        "HAS_SCALE": problem.scale is not None,
+        "HAS_SHIFT": problem.shift is not None,
+        "HAS_GAIN": problem.gain is not None,
+        "ACTIVATION": _activation_number(problem.activation),
+        "INPUT_ACTIVATION": _activation_number(problem.input_activation),
     }
 
 
 def problem_values(problem: Problem, large: bool) -> tuple[int, ...]:
     """The fields of `struct Problem` after its pointers."""
-    axes, slope = problem.axes, problem.activation.slope if problem.activation else 0.0
+    axes = problem.axes
     return (
         *divisor(problem.in_channels, large),
         *(problem.out_channels, problem.terms, problem.groups, problem.batch, problem.pixels),
@@ -60,8 +74,9 @@ def problem_values(problem: Problem, large: bool) -> tuple[int, ...]:
         *problem.weight.strides,
         *(problem.residual or problem.output).strides,
         *problem.output.strides,
-        problem.bias.strides[0] if problem.bias else 0,
-        int.from_bytes(struct.pack("<f", slope), "little"),
+        *(stride for a in (problem.scale, problem.shift) for stride in (a.strides if a else (0, 0))),
+        *(a.strides[0] if a else 0 for a in (problem.bias, problem.gain)),
+        *(float_bits(a.slope) if a else 0 for a in (problem.activation, problem.input_activation)),
     )
 
 

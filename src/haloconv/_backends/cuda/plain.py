@@ -29,6 +29,7 @@ class PlainChoice(CudaChoice[None]):
         settings = params.problem_settings(problem, large) | {
             "THREADS": _THREADS,
             "CHANNELS_FASTEST": False,
+            "INPUT_ALONG_TERMS": False,
             "DENSE_TERMS": False,
             "CHANNELS_LAST_OUTPUT": False,
             "DENSE_PLANES": False,

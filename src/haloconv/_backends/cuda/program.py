@@ -12,7 +12,7 @@ from haloconv._backends.cuda.choice import CudaChoice
 from haloconv._backends.cuda.driver import checked, cu
 from haloconv._backends.cuda.launch import MAP_BYTES, POINTERS, Launch, TensorMap
 
-_ADDRESSES = struct.Struct(f"{len(POINTERS)}Q")
+_ADDRESSES = [struct.Struct(f"{count}Q") for count in range(len(POINTERS) + 1)]  # a call may leave out the last
 _MAP_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32", "tf32": "TFLOAT32"}
 _PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
@@ -97,7 +97,7 @@ class Kernel:
                 ctypes.memmove(encoded, _encode(view, addresses[i]), MAP_BYTES)
             elif addresses[i] != before[i] and (status := _REPLACE_ADDRESS(encoded, ctypes.c_void_p(addresses[i]))):
                 checked((cu.CUresult(status),))
-        _ADDRESSES.pack_into(self._buffer, self._start + self._launch.pointers_offset, *addresses)
+        _ADDRESSES[len(addresses)].pack_into(self._buffer, self._start + self._launch.pointers_offset, *addresses)
         self._addresses = addresses
 
     def _launch_here(self, addresses: tuple[int, ...], stream: int) -> None:
@@ -135,5 +135,7 @@ class CudaProgram:
     def pack(self, weight: int, packed: int, stream: int) -> None:
         (self._packers.get(weight % 16) or self._packer(weight % 16))((0, weight, 0, 0, packed, 0), stream)
 
-    def run(self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int) -> None:
-        self._main((input, weight, bias, residual, output, workspace), stream)
+    def run(
+        self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int, *more: int
+    ) -> None:
+        self._main((input, weight, bias, residual, output, workspace, *more), stream)

@@ -130,7 +130,7 @@ class WarpChoice(CudaChoice[WarpConfig]):
             count += WINDOW_INSTRUCTIONS * patches
         if problem.input.dtype == "float32":
             count += (2 * config.fragments + config.octets) * unit * (SPLIT_INSTRUCTIONS if planes == 2 else 1)
-        return count
+        return count + cost.prologue_instructions(problem) * config.octets * unit
 
     def _step_lines(self) -> float:
         """A load takes 8 rows of the filter; of the input, 8 pixels if channels-last and otherwise 4 channels."""

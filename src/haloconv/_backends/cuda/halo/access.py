@@ -2,17 +2,18 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from haloconv._backends.cuda import geometry, params
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling
 from haloconv._backends.cuda.operands import operand_type
 from haloconv._backends.cuda.pack import Packing
 from haloconv._backends.cuda.target import Target
-from haloconv._problem import Operand, Problem, round_up
+from haloconv._problem import Axis, Operand, Problem, round_up
 
-ENGINE, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
+ENGINE, REWRITING, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
     "copy engine",
+    "copy engine, rewritten in place",
     "copy engine and threads",
     "async copies",
     "registers",
@@ -38,8 +39,33 @@ def _engine_reaches(operand: Operand, inner: int, channels: int) -> bool:
 @dataclass(frozen=True)
 class Access:
     kernel: str
-    problem: Problem
+    given: Problem
     target: Target
+
+    @functools.cached_property
+    def subpixel(self) -> bool:
+        given = self.given
+        return given.groups == 1 and all(axis == Axis(axis.size, 3, 1, 1, 1, 1, upsample=2) for axis in given.axes)
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        """What the kernel sees. With `subpixel`, its images are those of one parity, and its groups the four."""
+        given = self.given
+        if not self.subpixel:
+            return given
+
+        def one_parity(image: Operand) -> Operand:
+            strides = (*image.strides[:2], *(2 * stride for stride in image.strides[2:]))
+            return replace(image, shape=(*image.shape[:2], *given.input.shape[2:]), strides=strides)
+
+        return replace(
+            given,
+            axes=tuple(Axis(axis.size // 2, 2, pad_before=1) for axis in given.axes),
+            weight=replace(given.weight, shape=(4 * given.out_channels, given.in_channels, 2, 2)),
+            output=one_parity(given.output),
+            residual=given.residual and one_parity(given.residual),
+            groups=4,
+        )
 
     @functools.cached_property
     def operand(self) -> str:
@@ -69,11 +95,13 @@ class Access:
     @functools.cached_property
     def packing(self) -> Packing | None:
         problem = self.problem
-        rows = geometry.with_one_row(problem.weight)
+        rows = None if self.subpixel else geometry.with_one_row(problem.weight)
         whole_units = self.has_engine or problem.in_channels % 8 == 0
         if rows and whole_units and self._is_ready(rows, self.has_engine) and _engine_reaches(rows, 1, rows.shape[1]):
             return None
-        return Packing(self.operand, self.planes, problem.weight.shape[0], problem.taps, problem.in_channels)
+        return Packing(
+            self.operand, self.planes, problem.weight.shape[0], problem.taps, problem.in_channels, self.subpixel
+        )
 
     @functools.cached_property
     def along_channels(self) -> bool:
@@ -84,11 +112,14 @@ class Access:
         problem = self.problem
         if self.along_channels:
             return geometry.widest_run(problem.input, 1, 16 // self.operand_bytes, problem.in_channels)
-        return geometry.widest_run(problem.input, -1) if problem.axes[1].mode == "zeros" else 1
+        return (
+            geometry.widest_run(problem.input, -1) if geometry.keeps_runs(problem.axes[1]) and not self.subpixel else 1
+        )
 
     @functools.cached_property
     def output_run(self) -> int:
-        return params.output_run(self.problem)
+        interleaves = self.subpixel and not geometry.is_channels_last(self.given.output)
+        return 1 if interleaves else params.output_run(self.given)
 
     @functools.cached_property
     def pixel_major(self) -> bool:
@@ -96,7 +127,7 @@ class Access:
         return (
             geometry.is_pointwise(self.problem)
             and self.problem.input.dtype == self.operand
-            and not self.along_channels
+            and not (self.along_channels or self.problem.transforms_input)
             and self.input_run >= 4
             and self.target.capability >= 80
         )
@@ -107,7 +138,8 @@ class Access:
         return (
             self.has_engine
             and _engine_reaches(problem.input, 1 if self.along_channels else -1, problem.in_channels)
-            and all(axis.mode == "zeros" and axis.stride <= 8 for axis in problem.axes)
+            and all(geometry.keeps_runs(axis) and axis.stride <= 8 for axis in problem.axes)
+            and (self.along_channels or not self.subpixel)  # a parity would shift a box off its alignment
         )
 
     def slab_pixels(self, shape: Shape) -> int:
@@ -134,18 +166,34 @@ class Access:
                 and self._is_ready(problem.input, True)
                 and max(rows * y.stride, columns * x.stride) <= _ENGINE_BOX
             ):
-                return [ENGINE]
-            whole_units = self.input_run == 8 and problem.input.dtype == self.operand
+                if not problem.transforms_input:
+                    return [ENGINE]
+                if x.stride == y.stride == 1:
+                    return [REWRITING, REGISTERS]
+            whole_units = self.input_run == 8 and problem.input.dtype == self.operand and not problem.transforms_input
             return [ASYNC if self.target.capability >= 80 and (whole_units or self.pixel_major) else REGISTERS]
         return [TRANSPOSING] * (by_engine and max(tiling.raw_box) <= _ENGINE_BOX) + [REGISTERS]
 
+    def _engine_moves(self, image: Operand) -> bool:
+        """For the output or the residual, as staging has the output's order."""
+        inner, channels = 1 if geometry.is_channels_last(self.given.output) else -1, self.given.out_channels
+        run = geometry.widest_run(image, inner, length=channels if inner == 1 else None)
+        return self.has_engine and _engine_reaches(image, inner, channels) and run * image.item_bytes == 16
+
     @functools.cached_property
     def _engine_stores(self) -> bool:
-        output = self.problem.output
-        inner = 1 if geometry.is_channels_last(output) else -1
-        whole_units = geometry.widest_run(output, inner, length=self.problem.out_channels if inner == 1 else None)
-        reaches = _engine_reaches(output, inner, self.problem.out_channels)
-        return self.has_engine and reaches and whole_units * output.item_bytes == 16
+        output = self.given.output
+        interleaves = geometry.is_channels_last(output) and math.gcd(*output.strides[2:]) == output.strides[3]
+        return self._engine_moves(output) and (not self.subpixel or (interleaves and output.strides[2] < 2**31))
+
+    def engine_residual(self, shape: Shape) -> bool:
+        residual = self.given.residual
+        return residual is not None and not self.subpixel and self.engine_store(shape) and self._engine_moves(residual)
+
+    def gathers_moments(self, shape: Shape) -> bool:
+        given = self.given
+        suits = given.wants_moments and given.groups == 1 and geometry.is_channels_last(given.output)
+        return suits and self.kernel == "wgmma" and shape.piece_rows != FLAT
 
     def engine_store(self, shape: Shape) -> bool:
         flat_slabs = self._has_whole_slabs(shape) and not geometry.is_channels_last(self.problem.output)

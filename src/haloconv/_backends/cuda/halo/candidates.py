@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from haloconv._backends.cuda import geometry
 from haloconv._backends.cuda.halo import cost
-from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, TRANSPOSING, Access
+from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, REWRITING, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.choice import HaloChoice
 from haloconv._backends.cuda.halo.config import BARRIER_BYTES, HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling, reach
@@ -49,6 +49,7 @@ def _shapes(access: Access) -> Iterator[Shape]:
     problem = access.problem
     y, _ = problem.axes
     can_be_flat = all(axis.mode == "zeros" for axis in problem.axes) and problem.batch * y.out_size > 1
+    can_be_flat &= not access.subpixel
     for rows in [8] * (y.out_size > 1 or reach(y) > 0) + [1] * (reach(y) == 0) + [FLAT] * can_be_flat:
         if not (rows == 8 and access.pixel_major):
             yield from (_wgmma_shapes if access.kernel == "wgmma" else _mma_shapes)(access, rows)
@@ -96,17 +97,22 @@ def _with_stages(layout: Layout) -> Layout | None:
     sizes = [nbytes + BARRIER_BYTES for nbytes in (layout.halo_bytes, layout.filter_bytes, layout.raw_bytes)]
     most = [min(chunks * count, _MOST_STAGES) for count in per_chunk]
     most[2] *= config.loader == TRANSPOSING
+    sizes[0] += BARRIER_BYTES * (config.loader == REWRITING)
     if steps > 1 or config.loader in (REGISTERS, TRANSPOSING):  # a chunk lasts long, or its latency is spent elsewhere
         most[0] = min(most[0], 3)
     in_use = [0.5 if config.loader in (REGISTERS, TRANSPOSING) else 1.5, 1.5, 1]
     while open_rings := [i for i in range(3) if stages[i] < most[i] and sizes[i] <= room]:
         i = min(open_rings, key=lambda i: (stages[i] - in_use[i]) / per_chunk[i])
         stages[i], room = stages[i] + 1, room - sizes[i]
+    if config.loader == REWRITING:
+        stages[2] = stages[0]
     return Layout(access, replace(config, halo_stages=stages[0], filter_stages=stages[1], raw_stages=stages[2]))
 
 
 def _fits_registers(layout: Layout) -> bool:
     consumer, producer = layout.registers
+    if layout.config.loader == REWRITING:  # its tasks are the bits of one mask
+        return layout.consumer_need <= consumer and layout.tasks <= 64 and producer >= 88
     if layout.consumer_need > consumer or layout.tasks > min(_MOST_TASKS, producer - 32):
         return False
     least = {REGISTERS: 1, TRANSPOSING: layout.tasks}.get(layout.config.loader, 0)
@@ -147,7 +153,9 @@ def _layout(access: Access, shape: Shape, loader: str, row_bytes: int, resident:
     for warps in {ENGINE: (2,), ASYNC: (4, 8)}.get(loader, (8, 4)):
         for staging in filter(None, (_staging(access, shape, budget) for budget in (team_bytes, team_bytes // 2))):
             config = HaloConfig(shape, loader, warps, run, row_bytes, taps, *staging)
-            least = Layout(access, replace(config, raw_stages=2 * (loader == TRANSPOSING), resident=resident))
+            least = Layout(
+                access, replace(config, raw_stages=2 * (loader in (REWRITING, TRANSPOSING)), resident=resident)
+            )
             if _fits_registers(least) and (layout := _with_stages(least)):
                 return layout
     return None
@@ -205,6 +213,6 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
 
 def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[HaloChoice]:
     for layout in _all_layouts(Access(kernel, geometry.as_2d(problem), target)):
-        choice = HaloChoice(kernel, layout.access.problem, target, layout.config)
+        choice = HaloChoice(kernel, layout.access.given, target, layout.config)
         choice.__dict__["layout"] = layout  # fills the cached property, with all that it has worked out
         yield choice

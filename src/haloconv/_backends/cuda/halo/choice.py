@@ -1,46 +1,21 @@
 """A halo kernel's launch: its settings, values and tensor maps."""
 
 import functools
+import math
 import secrets
 
 from haloconv._backends.cuda import geometry, params
 from haloconv._backends.cuda.choice import CudaChoice
-from haloconv._backends.cuda.halo import cost
-from haloconv._backends.cuda.halo.access import ENGINE, LOADERS, REGISTERS, TRANSPOSING, Access
+from haloconv._backends.cuda.halo import cost, maps
+from haloconv._backends.cuda.halo.access import LOADERS, REGISTERS, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.config import HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, phases
-from haloconv._backends.cuda.launch import Launch, TensorMap
+from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.pack import Packing
 from haloconv._backends.cuda.source import Setting, stub, wgmma_macros
-from haloconv._problem import Operand, ceil_div
+from haloconv._problem import ceil_div
 
 _READY_TOKEN = secrets.randbits(64) | 1  # see `kernels/stream_k.cuh`
-
-
-def _image_map(
-    pointer: str,
-    image: Operand,
-    groups: int,
-    dtype: str,
-    box: tuple[int, int, int],
-    line_bytes: int,
-    steps: tuple[int, int] = (1, 1),
-) -> TensorMap:
-    """Axes are (channel, y, x, sample, group), or with x and channel swapped for NCHW. `box` is (channel, y, x)."""
-    channels = image.shape[1] // groups
-    order = (1, 2, 3) if geometry.is_channels_last(image) else (3, 2, 1)
-    sizes = (image.shape[0], channels, *image.shape[2:], groups)
-    strides = (*image.strides, channels * image.strides[1])
-    axes = (*order, 0, 4)
-    return TensorMap(
-        pointer,
-        dtype,
-        tuple(sizes[i] for i in axes),
-        tuple(strides[i] * image.item_bytes if sizes[i] > 1 else 16 for i in axes[1:]),
-        tuple((1, *box, 1)[i] for i in axes),
-        line_bytes,
-        tuple((1, 1, *steps, 1)[i] for i in axes),
-    )
 
 
 class HaloChoice(CudaChoice[HaloConfig]):
@@ -77,52 +52,13 @@ class HaloChoice(CudaChoice[HaloConfig]):
         }
 
     @property
-    def _filter_strides(self) -> tuple[int, int, int]:
-        """In bytes, between filters, taps and planes."""
-        if packing := self.packing:
-            return packing.taps * packing.tap_bytes, packing.tap_bytes, packing.plane_bytes
-        rows = geometry.with_one_row(self.problem.weight)
-        assert rows is not None  # else it would be packed
-        return rows.strides[0] * rows.item_bytes, rows.strides[2] * rows.item_bytes, 0
-
-    def _maps(self) -> tuple[TensorMap, ...]:
-        problem, config, layout = self.problem, self.config, self.layout
-        access, shape, (y, x) = layout.access, config.shape, problem.axes
-        if not access.has_engine:
-            return ()
-        filter_bytes, tap_bytes, plane_bytes = self._filter_strides
-        channels = tap_bytes // access.operand_bytes if self.packing else problem.in_channels
-        sizes = (channels, problem.out_channels, problem.taps, problem.groups, access.planes)
-        strides = (filter_bytes, tap_bytes, problem.out_channels * filter_bytes, plane_bytes)
-        filter_map = input_map = output_map = TensorMap(
-            "weight",
-            "float32" if self.packing and access.operand == "tf32" else access.operand,
-            sizes,
-            tuple(stride if size > 1 else 16 for stride, size in zip(strides, sizes[1:], strict=True)),
-            (layout.chunk_channels, layout.filter_rows, config.stage_taps, 1, access.planes),
-            config.row_bytes,
-        )
-        if config.loader == ENGINE:
-            rows, columns = layout.tiling.halo
-            columns = access.slab_pixels(shape) if access.pixel_major else columns * x.stride
-            box = (layout.chunk_channels, rows * y.stride, columns)
-            line_bytes = 2 * columns if access.pixel_major else config.row_bytes
-            steps = (y.stride, x.stride)
-            input_map = _image_map("input", problem.input, problem.groups, access.operand, box, line_bytes, steps)
-        if config.loader == TRANSPOSING:
-            box = (layout.raw_units * access.unit_channels, *layout.tiling.raw_box)
-            dtype = "tf32" if (access.operand, access.planes) == ("tf32", 1) else problem.input.dtype
-            input_map = _image_map("input", problem.input, problem.groups, dtype, box, 0)
-        if access.engine_store(shape):
-            output, line = problem.output, layout.line_bytes // problem.output.item_bytes
-            box = (line, shape.rows, config.pass_pixels // shape.rows)
-            box = box if geometry.is_channels_last(output) else (layout.pass_channels, shape.rows, line)
-            swizzle_bytes = layout.line_bytes if layout.line_bytes in (32, 64, 128) else 0
-            output_map = _image_map("output", output, problem.groups, output.dtype, box, swizzle_bytes)
-        return filter_map, input_map, output_map
+    def moment_parts(self) -> int:
+        layout = self.layout
+        pieces = math.prod(layout.tiling.grid) * layout.access.problem.groups
+        return pieces if layout.access.gathers_moments(self.config.shape) else 0
 
     def _settings(self) -> dict[str, Setting]:
-        problem, config, layout = self.problem, self.config, self.layout
+        problem, config, layout = self.layout.access.problem, self.config, self.layout
         access, shape, tiling = layout.access, config.shape, layout.tiling
         consumer_registers, producer_registers = layout.registers
         moves_registers = consumer_registers != producer_registers
@@ -175,6 +111,9 @@ class HaloChoice(CudaChoice[HaloConfig]):
             "WHOLE_CHUNKS": problem.in_channels % layout.chunk_channels == 0,
             "CHANNELS_LAST_OUTPUT": geometry.is_channels_last(problem.output),
             "ENGINE_STORE": access.engine_store(shape),
+            "ENGINE_RESIDUAL": access.engine_residual(shape),
+            "MOMENTS": access.gathers_moments(shape),
+            "SUBPIXEL": access.subpixel,
             "OUTPUT_RUN": layout.output_run,
             "PASS_PIXELS": config.pass_pixels,
             "LINE_BYTES": layout.line_bytes,
@@ -182,11 +121,11 @@ class HaloChoice(CudaChoice[HaloConfig]):
         }
 
     def _describe_launch(self) -> Launch:
-        problem, layout = self.problem, self.layout
+        problem, layout = self.layout.access.problem, self.layout
         tiling, (rows, columns) = layout.tiling, layout.tiling.grid
         input_columns = columns * problem.axes[1].stride
         positions = (tiling.pixel_tiles * self.config.shape.pixels + tiling.halo[1]) * problem.axes[1].stride
-        large = params.is_large(problem, positions, tiling.tiles * layout.chunks, self.packed_bytes)
+        large = params.is_large(self.problem, positions, tiling.tiles * layout.chunks, self.packed_bytes)
         values = params.problem_values(problem, large)
         for value in (
             tiling.channel_tiles,
@@ -198,8 +137,16 @@ class HaloChoice(CudaChoice[HaloConfig]):
             layout.share,
         ):
             values += params.divisor(value, large)
-        values += (tiling.tiles, layout.shared_tiles, _READY_TOKEN, *self._filter_strides)
+        values += (
+            tiling.tiles,
+            layout.shared_tiles,
+            _READY_TOKEN,
+            *maps.filter_strides(layout.access),
+            maps.output_row_pixels(layout.access),
+        )
         macros = f"#define ARCH {self.target.capability}\n"
         macros += wgmma_macros(self.config.shape.team_pixels) if self.kernel == "wgmma" else ""
         text = stub(f"{self.kernel}.cu", params.problem_settings(problem, large) | self._settings(), macros)
-        return Launch("haloconv_halo", text, layout.blocks, layout.threads, layout.shared_bytes, values, self._maps())
+        return Launch(
+            "haloconv_halo", text, layout.blocks, layout.threads, layout.shared_bytes, values, maps.tensor_maps(layout)
+        )

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from haloconv._backends.cuda import geometry
-from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, TRANSPOSING, Access
+from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REWRITING, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling
 from haloconv._problem import ceil_div, round_up
 
@@ -29,7 +29,7 @@ class HaloConfig:
     staging_buffers: int
     halo_stages: int = 2
     filter_stages: int = 2
-    raw_stages: int = 0  # of the transposing loader
+    raw_stages: int = 0  # of the transposing loader; the rewriting one has as many as halo stages, all empty
     resident: int = 1  # blocks on a multiprocessor
     stream_k: bool = False
 
@@ -118,7 +118,7 @@ class Layout:
 
     @property
     def raw_bytes(self) -> int:
-        return round_up(self.raw_units * self._raw_unit_bytes, 128) if self.config.raw_stages else 0
+        return round_up(self.raw_units * self._raw_unit_bytes, 128) if self.config.loader == TRANSPOSING else 0
 
     @property
     def barriers_offset(self) -> int:
@@ -127,7 +127,10 @@ class Layout:
     @property
     def shared_bytes(self) -> int:
         config = self.config
-        return self.barriers_offset + BARRIER_BYTES * (config.halo_stages + config.filter_stages + config.raw_stages)
+        barriers = config.halo_stages + config.filter_stages + config.raw_stages
+        return self.barriers_offset + BARRIER_BYTES * (
+            barriers + config.shape.teams * self.access.engine_residual(config.shape)
+        )
 
     # ---- Threads and registers.
 
@@ -175,12 +178,14 @@ class Layout:
 
     @functools.cached_property
     def tasks(self) -> int:
-        """What each loading thread does for one chunk; when transposing, for one unit of one piece."""
+        """A loading thread's work for a chunk; when rewriting, for one piece; when transposing, for one unit."""
         config, runs = self.config, self.tiling.runs(self.config.pixel_run)
         if config.loader == ENGINE:
             return 0
         if config.loader == TRANSPOSING:
             return ceil_div(runs, self.loader_threads - 32)
+        if config.loader == REWRITING:
+            return ceil_div(runs * config.row_bytes // 16, self.loader_threads - 32)
         parts = self.chunk_channels if self.access.pixel_major else config.row_bytes // 16
         return ceil_div(round_up(config.shape.pieces * runs, self.lane_runs) * parts, self.loader_threads)
 
@@ -194,6 +199,9 @@ class Layout:
         run = self.access.input_run if self.access.along_channels else self.config.pixel_run
         task_registers = self.task_loads * ceil_div(run * self.access.problem.input.item_bytes, 4)
         addresses = self.tasks * (self.config.pixel_run + 1 if self.config.loader == TRANSPOSING else 2)
+        if self.access.problem.transforms_input:  # a unit's scales and shifts, and what the activation needs
+            addresses += 3 * self.access.unit_channels
+            task_registers += (self.config.loader == TRANSPOSING) * ceil_div(2 * self.access.unit_channels, self.tasks)
         return max(self.registers[1] - _SPARE_REGISTERS - addresses, 0) // task_registers
 
     @property

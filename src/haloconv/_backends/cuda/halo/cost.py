@@ -3,10 +3,10 @@
 import math
 
 from haloconv._backends.cuda import cost, geometry
-from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, TRANSPOSING, Access
+from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, REWRITING, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.config import Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
-from haloconv._problem import ceil_div
+from haloconv._problem import ceil_div, round_up
 
 # The main loop.
 WGMMA_FACTOR = 1.1  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
@@ -30,6 +30,7 @@ ZERO_ROW_CYCLES = 2.61  # more for a row that reaches outside its array
 RAW_STAGE_CYCLES = 181.0
 RAW_AHEAD_FACTOR = 0.405  # of the raw ring, which is in flight
 TRANSPOSE_CYCLES = 2.1  # for a load or store of a transposing thread
+PROLOGUE_CYCLES = 14.0
 BATCH_LATENCY = 423.0  # of loads to registers
 TASK_CYCLES = 5.72  # for a load or store of a thread, as other warps share its scheduler
 SPLIT_LOAD_CYCLES = 7.19  # to split a float32
@@ -43,6 +44,7 @@ FILTER_COPY_CYCLES = 10.9  # for a copy of the warp that loads the filter withou
 TILE_CYCLES = 87.6
 PASS_CYCLES = 62.0
 STAGING_CYCLES = 6.22  # for a sum of a thread
+MOMENT_CYCLES = 8.0  # the same, to gather its moments
 THREAD_STORE_CYCLES = 37.9  # for a store of a thread
 WARP_STORE_PIXELS = 3.32  # as many more as a team of few pixels seems to store
 STORE_ROW_CYCLES = 0.65  # of the copy engine
@@ -94,7 +96,9 @@ def rough_cycles(access: Access, tiling: Tiling) -> float:
     halo = _input_bytes(access, tiling) * 32 / access.operand_bytes
     filter = problem.taps * min(shape.channels, problem.out_channels) * 32 * access.planes
     loading = cost.l2_cycles(halo + filter, target, tiling.tiles)
-    loading += halo * {ENGINE: 0, TRANSPOSING: 0.03, ASYNC: 0.02, REGISTERS: 0.06}[access.loaders(tiling)[0]]
+    loading += (
+        halo * {ENGINE: 0, REWRITING: 0.1, TRANSPOSING: 0.03, ASYNC: 0.02, REGISTERS: 0.06}[access.loaders(tiling)[0]]
+    )
     tensor, feeding = _product_cycles(access, tiling)
     outputs = shape.channels * shape.pixels
     tile = depth * cost.overlapped(problem.taps * max(tensor, feeding), loading)
@@ -113,7 +117,7 @@ def _engine_cycles(layout: Layout) -> float:
     zero_rows = rows * (1 - problem.out_channels / (tiling.channel_tiles * layout.filter_rows))
     if not access.packing and problem.in_channels % layout.chunk_channels:
         zero_rows += rows / layout.chunks
-    if config.loader in (ENGINE, TRANSPOSING):
+    if config.loader in (ENGINE, REWRITING, TRANSPOSING):
         present = problem.in_channels / (layout.chunks * layout.chunk_channels)
         if access.along_channels:
             halo_rows = shape.pieces * tiling.piece_slots
@@ -129,13 +133,25 @@ def _engine_cycles(layout: Layout) -> float:
     return rows * ROW_CYCLES + zero_rows * ZERO_ROW_CYCLES
 
 
+def _prologue_cycles(layout: Layout) -> float:
+    """For one element of each loading thread. An activation takes two turns of a special function unit."""
+    problem = layout.access.problem
+    each = PROLOGUE_CYCLES * (1 if problem.input_activation else 0.4) * problem.transforms_input
+    if layout.config.loader == REGISTERS:
+        return each + TASK_CYCLES * (bool(problem.scale) + bool(problem.shift)) / layout.config.pixel_run
+    return each * ceil_div(layout.config.producer_warps - 2, 4)
+
+
 def _thread_cycles(layout: Layout) -> float:
     """What the loading threads spend on one chunk's halo."""
     access, config, tiling = layout.access, layout.config, layout.tiling
     if config.loader == ENGINE:
         return 0
+    transforming = access.unit_channels * config.pixel_run * _prologue_cycles(layout)
+    if config.loader == REWRITING:
+        return config.shape.pieces * round_up(layout.tasks, 4) * transforming + RAW_STAGE_CYCLES
     accesses = layout.task_loads + config.pixel_run * access.planes
-    splitting = SPLIT_LOAD_CYCLES * (access.planes - 1) * config.pixel_run * access.unit_channels
+    splitting = SPLIT_LOAD_CYCLES * (access.planes - 1) * config.pixel_run * access.unit_channels + transforming
     if config.loader == TRANSPOSING:
         units = config.shape.pieces * config.row_bytes // 16
         return units * (RAW_STAGE_CYCLES / layout.raw_units + layout.tasks * (accesses * TRANSPOSE_CYCLES + splitting))
@@ -171,7 +187,7 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     access, config = layout.access, layout.config
     depth, steps = access.problem.taps * config.row_bytes // 32, access.problem.taps // config.stage_taps
     tensor, feeding = _product_cycles(access, layout.tiling)
-    written = layout.halo_bytes * (4 if config.loader == TRANSPOSING else 1) + steps * layout.filter_bytes
+    written = layout.halo_bytes * {TRANSPOSING: 4, REWRITING: 3}.get(config.loader, 1) + steps * layout.filter_bytes
     busy = cost.overlapped(depth * tensor, depth * feeding + written / 128 * SHARED_FACTOR, sharpness=8)
     busy += (
         layout.halo_bytes
@@ -192,6 +208,10 @@ def _epilogue_cycles(layout: Layout) -> float:
     config, shape, output = layout.config, layout.config.shape, layout.access.problem.output
     passes = shape.team_channels // layout.pass_channels * shape.team_pixels // config.pass_pixels
     cycles = TILE_CYCLES + passes * PASS_CYCLES + layout.thread_sums * STAGING_CYCLES * output.item_bytes / 2
+    cycles += layout.thread_sums * MOMENT_CYCLES * layout.access.gathers_moments(shape)
+    if layout.access.problem.residual:
+        waits = passes - config.staging_buffers if layout.access.engine_residual(shape) else 2 * passes
+        cycles += max(waits, 0) * LOAD_LATENCY
     if layout.access.engine_store(shape):
         rows = shape.channels * shape.pixels * output.item_bytes / layout.line_bytes
         return cycles + rows * STORE_ROW_CYCLES * (1 if passes > config.staging_buffers else 0.25)
@@ -209,7 +229,9 @@ def _store_cycles(layout: Layout) -> float:
     line = layout.line_bytes
     inner = 1 if geometry.is_channels_last(output) else 3
     alignment = math.gcd(line, *(s * output.item_bytes for i, s in enumerate(output.strides) if i != inner))
-    return nbytes * STORE_BYTE_CYCLES + nbytes / line * (STORE_LINE_CYCLES + PART_SECTOR_CYCLES * (alignment < 32))
+    return nbytes * STORE_BYTE_CYCLES + nbytes / line * (
+        STORE_LINE_CYCLES + PART_SECTOR_CYCLES * (alignment < 32 or (layout.access.subpixel and inner == 3))
+    )
 
 
 def seconds(layout: Layout) -> float:
@@ -257,10 +279,10 @@ def seconds(layout: Layout) -> float:
     )
     cycles = start + cost.overlapped(
         cycles,
-        cost.memory_cycles(problem, target) * MEMORY_FACTOR * min(idle, 2) ** IDLE_SHARE,
+        cost.memory_cycles(access.given, target) * MEMORY_FACTOR * min(idle, 2) ** IDLE_SHARE,
         sharpness=MEMORY_SHARPNESS,
     )
     if access.packing:
-        moved = access.packing.nbytes + problem.weight.size * problem.weight.item_bytes
+        moved = access.packing.nbytes + access.given.weight.size * problem.weight.item_bytes
         cycles += PACK_CYCLES + PACK_FACTOR * moved / target.memory_bytes_per_second * target.clock_hz
     return cost.seconds(cycles, target)

@@ -4,6 +4,7 @@
 //
 // The block's filters are in shared memory, as floats: [input channel][tap][BLOCK_CHANNELS]. To the epilogue the
 // problem has one group, so `out_channels` counts all filters.
+#include "prologue.cuh"
 #include "register_epilogue.cuh"
 
 struct alignas(64) Params {
@@ -56,7 +57,7 @@ struct Line {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       int at = first + i * step;
-      exists[i] = unpad(p, axis, at) && u32(at) < u32(p.in_size[axis]);
+      exists[i] = unpad(p, axis, at, true);
       offset[i] = at * (axis == 1 && DENSE_ROWS ? 1 : Index(p.input_strides.axis[axis]));
     }
   }
@@ -64,16 +65,17 @@ struct Line {
 
 using Sums = float[ROWS][CHANNELS][COLUMNS];
 
-DEVICE void convolve(Sums& sums, const Input* image, const Line<span(0, ROWS)>& rows, const Line<ROW_LOADS>& columns,
-                     u32 filters) {
+DEVICE void convolve(Sums& sums, const Problem& p, Index sample, Index channel, const Line<span(0, ROWS)>& rows,
+                     const Line<ROW_LOADS>& columns, u32 filters) {
   constexpr int FILTER_RUN = CHANNELS % 4 == 0 ? 4 : CHANNELS % 2 == 0 ? 2 : 1;
   Bits<4 * FILTER_RUN> weights[TAPS(0)][TAPS(1) * FILTER_CHANNELS][CHANNELS / FILTER_RUN];
   Bits<INPUT_RUN * sizeof(Input)> window[span(0, ROWS)][ROW_LOADS];
+  const Index image = sample * Index(p.input_strides.outer) + channel * Index(p.input_strides.channel);
   auto fetch = [&](int y) {
 #pragma unroll
     for (int x = 0; x < ROW_LOADS; x++)
-      window[y][x] = load_global<INPUT_RUN * sizeof(Input)>(image + (rows.offset[y] + columns.offset[x]),
-                                                            rows.exists[y] && columns.exists[x]);
+      window[y][x] = load_input<INPUT_RUN, INPUT_ALONG_CHANNELS>(p, image + rows.offset[y] + columns.offset[x], sample,
+                                                                 channel, rows.exists[y] && columns.exists[x]);
   };
 #pragma unroll
   for (int y = 0; y < ROWS_AHEAD; y++) fetch(y);
@@ -126,8 +128,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_direct(const GRID_CONSTANT Params para
   Sums sums = {};
 #pragma unroll 1
   for (int c = 0; c < inputs; c += FILTER_CHANNELS) {
-    const Index offset = sample * Index(p.input_strides.outer) + (first_input + c) * Index(p.input_strides.channel);
-    convolve(sums, p.input + offset, rows, columns,
+    convolve(sums, p, sample, first_input + c, rows, columns,
              shared_base() + 4 * (c * ALL_TAPS * FILTER_PITCH + channel_thread * CHANNELS));
   }
 #pragma unroll

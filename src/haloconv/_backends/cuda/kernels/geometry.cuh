@@ -1,6 +1,6 @@
 // The problem as every kernel gets it, for RANK spatial axes. `params.py` writes the same fields in the same order.
-// Compile-time: RANK; TAPS, STRIDE, DILATION and PADDING of each axis; the element types; and Index, which is 64-bit
-// only where an offset or a count needs it.
+// Compile-time: RANK; TAPS, STRIDE, DILATION, PADDING and UPSAMPLE of each axis; the element types; and Index, which is
+// 64-bit only where an offset or a count needs it.
 #include "numbers.cuh"
 
 enum Padding { NO_PADDING, ZEROS, REFLECT, REPLICATE, CIRCULAR };
@@ -20,23 +20,27 @@ struct Problem {
   const Input* residual;
   Input* output;
   char* workspace;
+  const float *scale, *shift, *gain;
+  float* moments;
 
   Divisor in_channels;  // of one group, as are out_channels and terms
   i64 out_channels, terms, groups, batch, pixels;
   i64 in_size[RANK], pad_before[RANK];
   Divisor out_size[RANK], out_plane;
   Strides input_strides, weight_strides, residual_strides, output_strides;
-  i64 bias_stride, slope_bits;
+  i64 scale_strides[2], shift_strides[2], bias_stride, gain_stride, slope_bits, input_slope_bits;
 };
 
-// Moves a coordinate of the padded image onto the pixel that it shows. False where it shows a zero.
-DEVICE bool unpad(const Problem& p, int axis, int& at) {
+// Turns a coordinate of the upsampled and padded image into that of the pixel in memory. False where it shows a zero,
+// which is also so past the end if the caller's tile `may_overhang`.
+DEVICE bool unpad(const Problem& p, int axis, int& at, bool may_overhang) {
   const int size = p.in_size[axis];
-  if (PADDING(axis) == NO_PADDING) return true;
   if (PADDING(axis) == REFLECT) at = at < 0 ? -at : at >= size ? size - 2 - (at - size) : at;
   if (PADDING(axis) == REPLICATE) at = greater(0, lesser(at, size - 1));
   if (PADDING(axis) == CIRCULAR) at = at < 0 ? at + size : at >= size ? at - size : at;
-  return u32(at) < u32(size);
+  const bool inside = (PADDING(axis) == NO_PADDING && !may_overhang) || u32(at) < u32(size);
+  at = u32(at) / UPSAMPLE(axis);
+  return inside;
 }
 
 struct Pixel {

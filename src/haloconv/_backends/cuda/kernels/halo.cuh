@@ -9,9 +9,11 @@
 #include "thread_loaders.cuh"
 
 // A loader can `seek` a tile and then `load` its chunks. Layout, padding and conversion end there.
-enum LoaderKind { COPY_ENGINE, TRANSPOSING, ASYNC_COPIES, REGISTERS };
-using HaloLoader = Pick<LOADER <= TRANSPOSING, Pick<LOADER == COPY_ENGINE, EngineLoader, TransposingLoader>,
-                        Pick<LOADER == ASYNC_COPIES, AsyncLoader, RegisterLoader>>;
+enum LoaderKind { COPY_ENGINE, REWRITING, TRANSPOSING, ASYNC_COPIES, REGISTERS };
+using HaloLoader = Pick<
+    LOADER == COPY_ENGINE, EngineLoader,
+    Pick<LOADER == REWRITING, RewritingLoader<Input>,
+         Pick<LOADER == TRANSPOSING, TransposingLoader, Pick<LOADER == ASYNC_COPIES, AsyncLoader, RegisterLoader>>>>;
 
 DEVICE void produce_filters(const Params& params, int thread) {
   FilterRing ring = filter_ring();
@@ -73,8 +75,10 @@ DEVICE void step(Sums& sums, const Tiling& tiling, u32 filter, u32 halo, int tap
   }
 }
 
+// `meanwhile` is called once, if possible while products are running.
+template <class Meanwhile>
 DEVICE void multiply(const Params& params, const Team& team, const Segment& segment, HaloRing& halos,
-                     FilterRing& filters, Sums& sums) {
+                     FilterRing& filters, Sums& sums, Meanwhile meanwhile) {
   const u32 my_filter = team.channel() * ROW_BYTES;
   const u32 my_halo = team.piece() * PIECE_BYTES + (PIXEL_MAJOR ? pixel_major_byte(team.position(), 0)
                                                                 : team.position() / 8 * OCTET_SLOTS * ROW_BYTES);
@@ -89,6 +93,7 @@ DEVICE void multiply(const Params& params, const Team& team, const Segment& segm
   for (int i = 0; !STEPS_OVERLAP && i < SUMS; i++) sum_at(sums, i) = 0;
 #pragma unroll 1
   for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++, halos.advance()) {
+    if (chunk == lesser(segment.first_chunk + 1, segment.end_chunk - 1)) meanwhile();
     halos.wait_until_full();
     if constexpr (WGMMA && LOADER == ASYNC_COPIES) fence_async_proxy();
 #pragma unroll 1
@@ -108,15 +113,18 @@ DEVICE void multiply(const Params& params, const Team& team, const Segment& segm
 DEVICE void consume(const Params& params, const Team& team) {
   HaloRing halos = halo_ring();
   FilterRing filters = filter_ring();
-  Epilogue epilogue = {params, team, shared_base() + STAGING_OFFSET};
+  Epilogue epilogue = {params, team};
   Segment segment;
   for (Schedule schedule(params.tiling); schedule.next(params.tiling, segment);) {
     const Tile tile(params.tiling, segment.tile);
     epilogue.prepare(tile);
     Sums sums;
-    multiply(params, team, segment, halos, filters, sums);
+    const bool finishes = !STREAM_K || segment.end_chunk == int(params.tiling.chunks.value);
+    multiply(params, team, segment, halos, filters, sums, [&] {
+      if (finishes) epilogue.prefetch_residual(tile);
+    });
     if constexpr (STREAM_K) {
-      if (segment.end_chunk < int(params.tiling.chunks.value)) {
+      if (!finishes) {
         hand_on(params, team, sums);
         continue;
       }
@@ -134,6 +142,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_halo(const GRID_CONSTANT Params params
     halo_ring().init(HaloLoader::ARRIVALS, CONSUMER_WARPS * RELEASING_LANES);
     raw_ring().init(1, HaloLoader::ARRIVALS / 32);
     filter_ring().init(FilterLoader::THREADS, CONSUMER_WARPS * RELEASING_LANES);
+    for (int i = 0; ENGINE_RESIDUAL && i < TEAMS * STAGING_BUFFERS; i++) barrier_init(residual_barriers() + 8 * i, 1);
     if constexpr (WGMMA) {
       fence_async_proxy();
       tensor_prefetch_map(params.filter_map);

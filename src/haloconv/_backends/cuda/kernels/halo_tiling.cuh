@@ -14,7 +14,10 @@
 //    positions    slots of a 3x3 filter
 //
 // A stride deals the pixels out to phases, by their coordinates modulo the stride. Each phase is such a halo.
-#include "geometry.cuh"
+//
+// With SUBPIXEL the problem is a 3x3 filter on an upsampled image, restated as four 2x2 filters on the small one. They
+// are the filter's groups; each has its own parity, by which its windows shift and its outputs interleave.
+#include "prologue.cuh"
 
 struct Tiling {
   Divisor channel_tiles, pixel_tiles;
@@ -23,13 +26,14 @@ struct Tiling {
   Divisor chunks, share;  // with STREAM_K, the first `shared_tiles` tiles go out by chunks, `share` to each block
   i64 tiles, shared_tiles, ready_token;
   i64 filter_bytes, tap_bytes, plane_bytes;  // the strides of the filter as the kernel reads it, packed or in place
+  i64 output_row_pixels;                     // with SUBPIXEL, from one row of the whole output to the next
 };
 
 struct alignas(64) Params {
 #ifdef WGMMA_SHAPE
-  TensorMap filter_map, input_map, output_map;
+  TensorMap filter_map, input_map, output_map, residual_map;
 #else
-  static constexpr TensorMap filter_map = {}, input_map = {}, output_map = {};  // never used
+  static constexpr TensorMap filter_map = {}, input_map = {}, output_map = {}, residual_map = {};  // never used
 #endif
   Problem problem;
   Tiling tiling;
@@ -48,22 +52,23 @@ DEVICE u32 swizzle(u32 address) {
 struct Piece {
   Index sample, first;  // a box has `sample`, `top` and `left`; a FLAT piece has its `first` position
   int top, left;
+  int parity[2];
 };
 
 struct Tile {
-  Index group, channel, first_piece;
+  Index filter_group, group, channel, first_piece;
 
   DEVICE Tile(const Tiling& t, Index number) {
     channel = t.channel_tiles.peel(number) * TILE_CHANNELS;  // fastest, so that blocks at work share their input in L2
     first_piece = t.pixel_tiles.peel(number) * PIECES;
-    group = number;
+    filter_group = number, group = SUBPIXEL ? 0 : number;
   }
 
   DEVICE Piece piece(const Tiling& t, int i) const {
     Index number = first_piece + i;
-    if constexpr (FLAT) return {0, number * PIECE_PIXELS, 0, 0};
+    if constexpr (FLAT) return {0, number * PIECE_PIXELS, 0, 0, {}};
     const int left = t.columns.peel(number) * (PIECE_PIXELS / PIECE_ROWS), top = t.rows.peel(number) * PIECE_ROWS;
-    return {number, 0, top, left};
+    return {number, 0, top, left, {SUBPIXEL * int(filter_group / 2), SUBPIXEL * int(filter_group % 2)}};
   }
 };
 
@@ -85,6 +90,7 @@ DEVICE bool locate_output(const Params& params, const Piece& piece, int position
 DEVICE bool locate_input(const Params& params, const Piece& piece, int down, int right, Pixel& pixel) {
   const Problem& p = params.problem;
   bool exists = true;
+  down += piece.parity[0], right += piece.parity[1];
   if constexpr (FLAT) {  // padding on the left counts as the end of the row before
     const Index along = piece.first * STRIDE(1) + right - int(p.pad_before[1]);
     exists = along >= 0;
@@ -97,7 +103,7 @@ DEVICE bool locate_input(const Params& params, const Piece& piece, int down, int
         {piece.top * STRIDE(0) + down - int(p.pad_before[0]), piece.left * STRIDE(1) + right - int(p.pad_before[1])}};
   }
 #pragma unroll
-  for (int i = 0; i < 2; i++) exists &= unpad(p, i, pixel.at[i]) && u32(pixel.at[i]) < u32(p.in_size[i]);
+  for (int i = 0; i < 2; i++) exists &= unpad(p, i, pixel.at[i], true);
   return exists && pixel.sample < Index(p.batch);
 }
 

@@ -1,7 +1,7 @@
 // Convolution as a product of two matrices that are never written out: filters [channel, term] and patches
 // [pixel, term]. A term is one input channel at one tap; CHANNELS_FASTEST says in which order they are numbered.
 // Rows past the end repeat the last ones, and are never stored. Terms past the end are zeros.
-#include "geometry.cuh"
+#include "prologue.cuh"
 
 struct Term {
   Index number, channel;
@@ -51,13 +51,15 @@ struct PatchRow {
   using Element = Input;
   Index offset;  // of the window's first corner, which may lie in the padding
   int corner[RANK];
+  Index sample, first_channel;
 
   static DEVICE PatchRow at(const Problem& p, Index group, Index number, int run = 1) {
     Pixel pixel = output_pixel(p, lesser(number, Index(p.pixels) - run));
     PatchRow row;
 #pragma unroll
     for (int i = 0; i < RANK; i++) row.corner[i] = pixel.at[i] = pixel.at[i] * STRIDE(i) - int(p.pad_before[i]);
-    row.offset = pixel.offset(p.input_strides) + group * Index(p.in_channels.value) * Index(p.input_strides.channel);
+    row.sample = pixel.sample, row.first_channel = group * Index(p.in_channels.value);
+    row.offset = pixel.offset(p.input_strides) + row.first_channel * Index(p.input_strides.channel);
     return row;
   }
 
@@ -69,9 +71,9 @@ struct PatchRow {
     for (int i = 0; i < RANK; i++) {
       const int reach = term.tap[i] * DILATION(i);
       int at = corner[i] + reach;
-      wanted &= unpad(p, i, at);
-      within += (PADDING(i) > ZEROS ? at - corner[i] : reach) * Index(p.input_strides.axis[i]);
+      wanted &= unpad(p, i, at, false);
+      within += (PADDING(i) > ZEROS || UPSAMPLE(i) > 1 ? at - corner[i] : reach) * Index(p.input_strides.axis[i]);
     }
-    return load_global<RUN * sizeof(Input)>(p.input + (offset + within), wanted);
+    return load_input<RUN, INPUT_ALONG_TERMS>(p, offset + within, sample, first_channel + term.channel, wanted);
   }
 };

@@ -18,7 +18,7 @@ struct FilterLoader {
     const int row = lane / ROW_UNITS, byte = lane % ROW_UNITS * 16;
     const int last_row = lesser<Index>(Index(p.out_channels) - 1 - tile.channel, TILE_CHANNELS);
     const bool wanted = chunk * CHUNK_CHANNELS + byte / int(sizeof(Operand)) < int(p.in_channels.value);
-    const char* first = (const char*)p.weight + (tile.group * p.out_channels + tile.channel) * t.filter_bytes +
+    const char* first = (const char*)p.weight + (tile.filter_group * p.out_channels + tile.channel) * t.filter_bytes +
                         i64(chunk) * ROW_BYTES + byte;
 #pragma unroll 1
     for (int part = 0; part < PLANES * STAGE_TAPS; part++) {

@@ -10,6 +10,20 @@ struct alignas(64) Params {
   i64 tasks, plane_bytes;
 };
 
+using Raw = RawUnits<Weight, 1, true>;
+
+// After upsampling by two, a 3x3 window covers 2x2 pixels of the small image. Which taps see which of them depends on
+// the parity of the output's row and column, so there are four 2x2 filters: [parity][output channel][tap][...].
+DEVICE Unit subpixel_unit(const Raw (&raw)[THREAD_TAPS], int parity, int small_tap) {
+  float sums[UNIT_TERMS] = {};
+#pragma unroll
+  for (int n = 0; n < THREAD_TAPS * UNIT_TERMS; n++) {
+    const int tap = n / UNIT_TERMS, row = (tap / 3 + 1 - parity / 2) / 2, column = (tap % 3 + 1 - parity % 2) / 2;
+    if (2 * row + column == small_tap) sums[n % UNIT_TERMS] += raw[tap].value(0, n % UNIT_TERMS);
+  }
+  return unit_of(sums);
+}
+
 KERNEL(THREADS, 1) haloconv_pack(const GRID_CONSTANT Params params) {
   const Problem& p = params.problem;
   Index task = Index(block_index()) * THREADS + thread_index();
@@ -21,7 +35,7 @@ KERNEL(THREADS, 1) haloconv_pack(const GRID_CONSTANT Params params) {
   wait_for_predecessor();
   if (!busy) return;
 
-  RawUnits<Weight, 1, true> raw[THREAD_TAPS];
+  Raw raw[THREAD_TAPS];
   if constexpr (WIDE_LOADS) {
     constexpr int RUN = lesser<int>(16 / sizeof(Weight), UNIT_TERMS);
 #pragma unroll
@@ -34,18 +48,23 @@ KERNEL(THREADS, 1) haloconv_pack(const GRID_CONSTANT Params params) {
       }
     }
   } else {
-    int tap = first_tap;
 #pragma unroll
-    for (int i = RANK - 1; i >= 0; i--) from += tap % TAPS(i) * Index(p.weight_strides.axis[i]), tap /= TAPS(i);
+    for (int n = 0; n < THREAD_TAPS * UNIT_TERMS; n++) {
+      const int c = n % UNIT_TERMS;
+      Index offset = c * channel_stride;
 #pragma unroll
-    for (int c = 0; c < UNIT_TERMS; c++)
-      raw[0].load[c] = load_global<sizeof(Weight)>(from + c * channel_stride, channel + c < Index(p.in_channels.value));
+      for (int i = RANK - 1, tap = first_tap + n / UNIT_TERMS; i >= 0; tap /= TAPS(i--))
+        offset += tap % TAPS(i) * Index(p.weight_strides.axis[i]);
+      raw[n / UNIT_TERMS].load[c] =
+          load_global<sizeof(Weight)>(from + offset, channel + c < Index(p.in_channels.value));
+    }
   }
 
 #pragma unroll
-  for (int tap = 0; tap < THREAD_TAPS; tap++) {
-    const Unit packed = raw[tap].unit();
-    char* to = (char*)p.output + 16 * ((i64(filter) * ALL_TAPS + first_tap + tap) * params.units.value + unit);
+  for (int n = 0; n < (SUBPIXEL ? 16 : THREAD_TAPS); n++) {
+    const Unit packed = SUBPIXEL ? subpixel_unit(raw, n / 4, n % 4) : raw[n % THREAD_TAPS].unit();
+    const i64 row = SUBPIXEL ? (n / 4 * p.out_channels + filter) * 4 + n % 4 : i64(filter) * ALL_TAPS + first_tap + n;
+    char* to = (char*)p.output + 16 * (row * params.units.value + unit);
 #pragma unroll
     for (int plane = 0; plane < PLANES; plane++) store_global<16>(to + plane * params.plane_bytes, packed.plane[plane]);
   }

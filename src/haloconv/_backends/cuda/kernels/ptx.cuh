@@ -44,8 +44,15 @@ DEVICE u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
 DEVICE float fma_toward_zero(float a, float b, float c) { return __fmaf_rz(a, b, c); }
-DEVICE float fast_exp(float x) { return __expf(x); }
-DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
+// One instruction of the special function unit each. They flush subnormals to zero.
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 // Nibble i of `selector` names the byte of high:low that becomes byte i.
 DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
 

@@ -18,9 +18,9 @@ template <int CHANNELS, int PIXELS, class PixelAt>
 DEVICE void store_block(const Problem& p, const float (&sums)[CHANNELS][PIXELS], Index group, Index first_channel,
                         Index pixels, PixelAt pixel_at) {
   constexpr int BYTES = OUTPUT_RUN * sizeof(Input);
-  float bias[CHANNELS];
+  ChannelTerms terms[CHANNELS];
 #pragma unroll
-  for (int i = 0; i < CHANNELS; i++) bias[i] = load_bias(p, group, first_channel + i);
+  for (int i = 0; i < CHANNELS; i++) terms[i] = ChannelTerms::of(p, group, first_channel + i);
   const Index base = group * Index(p.out_channels) + first_channel, channels = Index(p.out_channels) - first_channel;
 #pragma unroll
   for (int j = 0; j < PIXELS; j += PIXEL_RUN) {
@@ -38,7 +38,7 @@ DEVICE void store_block(const Problem& p, const float (&sums)[CHANNELS][PIXELS],
 #pragma unroll
       for (int e = 0; e < OUTPUT_RUN; e++) {
         const int channel = i + e % CHANNEL_RUN;
-        const float sum = sums[channel][j + e % PIXEL_RUN] + bias[channel];
+        const float sum = terms[channel].apply(sums[channel][j + e % PIXEL_RUN]);
         values[e] = activate(p, HAS_RESIDUAL ? sum + widen<Input>(residual[i], e) : sum);
       }
       const Index offset = pixel.offset(p.output_strides) + (base + i) * Index(p.output_strides.channel);

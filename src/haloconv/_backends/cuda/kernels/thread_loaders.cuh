@@ -20,6 +20,7 @@ struct Tasks {
 
   u32 thread, present;  // bit i of `present`: task i reads memory, not padding
   Index offsets[COUNT];
+  Index samples[HAS_PROLOGUE && FLAT ? COUNT : PIECES], first_channel;  // of each task, or of each box
 
   static DEVICE bool employs(int) { return true; }
   DEVICE Tasks(int thread) : thread(thread) {}
@@ -34,14 +35,15 @@ struct Tasks {
   DEVICE void seek(const Params& params, const Tile& tile) {
     const Problem& p = params.problem;
     const Piece first = tile.piece(params.tiling, 0), last = tile.piece(params.tiling, PIECES - 1);
-    present = 0;
+    present = 0, first_channel = tile.group * Index(p.in_channels.value);
+    samples[0] = first.sample, samples[sizeof(samples) / sizeof(Index) - 1] = last.sample;
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       const Task t = task(i);
       Pixel pixel;
       present |= u32(locate_input(params, t.piece ? last : first, t.down, t.right, pixel) && t.exists()) << i;
-      const Index channel = tile.group * Index(p.in_channels.value) + t.channel;
-      offsets[i] = pixel.offset(p.input_strides) + channel * Index(p.input_strides.channel);
+      offsets[i] = pixel.offset(p.input_strides) + (first_channel + t.channel) * Index(p.input_strides.channel);
+      if constexpr (HAS_PROLOGUE && FLAT) samples[i] = pixel.sample;
     }
   }
 
@@ -82,12 +84,20 @@ struct RegisterLoader : Tasks<ROW_UNITS> {
   using Tasks::Tasks;
   using Raw = RawUnits<Input, INPUT_ALONG_CHANNELS ? lesser(INPUT_RUN, UNIT_TERMS) : INPUT_RUN, INPUT_ALONG_CHANNELS>;
 
-  DEVICE void store(const Tiling& tiling, const Task& t, const Raw& raw, u32 stage) const {
+  DEVICE void store(const Params& params, int i, int chunk, const Raw& raw, u32 stage) const {
+    const Problem& p = params.problem;
+    const Task t = task(i);
+    Affine affine[UNIT_TERMS];
+#pragma unroll
+    for (int c = 0; HAS_PROLOGUE && c < UNIT_TERMS; c++) {
+      const Index sample = FLAT ? samples[i] : t.piece ? samples[PIECES - 1] : samples[0];
+      affine[c] = Affine::of(p, sample, first_channel + chunk * CHUNK_CHANNELS + t.channel + c, wanted(p, i, chunk, c));
+    }
 #pragma unroll
     for (int e = 0; e < PIXEL_RUN; e++) {
       if (!t.exists() || !has_slot(t.right + e)) continue;
-      const Unit unit = raw.unit(e);
-      const u32 to = stage + t.piece * PIECE_BYTES + slot_of(tiling, t.down, t.right + e) * ROW_BYTES +
+      const Unit unit = HAS_PROLOGUE ? raw.unit(e, [&](int c, float x) { return affine[c].apply(p, x); }) : raw.unit(e);
+      const u32 to = stage + t.piece * PIECE_BYTES + slot_of(params.tiling, t.down, t.right + e) * ROW_BYTES +
                      t.channel * sizeof(Operand);
       store_unit(swizzle<ROW_BYTES>(to), unit, HALO_BYTES / PLANES);
     }
@@ -109,7 +119,7 @@ struct RegisterLoader : Tasks<ROW_UNITS> {
       if (first == 0) ring.wait_until_empty();
 #pragma unroll
       for (int i = first; i < lesser(first + BATCH_TASKS, COUNT); i++)
-        store(params.tiling, task(i), raw[i - first], ring.stage());
+        store(params, i, chunk, raw[i - first], ring.stage());
     }
     if constexpr (WGMMA) fence_async_proxy();
     barrier_arrive(ring.full());

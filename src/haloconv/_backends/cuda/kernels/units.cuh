@@ -13,6 +13,15 @@ DEVICE void store_unit(u32 to, const Unit& unit, int plane_bytes) {
   for (int plane = 0; plane < PLANES; plane++) store_shared<16>(to + plane * plane_bytes, unit.plane[plane]);
 }
 
+DEVICE Unit unit_of(const float (&values)[UNIT_TERMS]) {
+  if constexpr (PLANES == 1) return {narrow<Operand>(values)};
+  Unit unit;
+#pragma unroll
+  for (int term = 0; term < UNIT_TERMS; term++)
+    split_float(values[term], unit.plane[0].word[term], unit.plane[PLANES - 1].word[term]);
+  return unit;
+}
+
 // Units from loads of RUN elements of T. ALONG_TERMS, the loads make one row's unit. Otherwise each load has one term
 // of RUN rows, and they make RUN units. With a SKEW, term i starts i * SKEW elements into an aligned run, modulo RUN,
 // and so spills into the next: that is how NCHW planes of an odd size lie.
@@ -29,33 +38,32 @@ struct RawUnits {
     if (skew) spill[term] = load_global<LOAD_BYTES>(from - skew + RUN, left > RUN - skew);
   }
 
+  static DEVICE int place(int row, int term) { return ALONG_TERMS ? term % RUN : row + term * SKEW % RUN; }
+  DEVICE u32 word(int row, int term) const {
+    return (place(row, term) < RUN ? load : spill)[term / TERMS_PER_LOAD].word[place(row, term) % RUN * sizeof(T) / 4];
+  }
+  DEVICE float value(int row, int term) const {
+    return widen<T>(Bits<4>{word(row, term)}, place(row, term) % lesser<int>(RUN, 4 / sizeof(T)));
+  }
+
+  // `change(term, value)` has a say on each element.
+  template <class Change>
+  DEVICE Unit unit(int row, Change change) const {
+    float values[UNIT_TERMS];
+#pragma unroll
+    for (int term = 0; term < UNIT_TERMS; term++) values[term] = change(term, value(row, term));
+    return unit_of(values);
+  }
+
   DEVICE Unit unit(int row = 0) const {
-    auto place = [&](int term) { return ALONG_TERMS ? term % RUN : row + term * SKEW % RUN; };
-    auto vector = [&](int term) {
-      return place(term) < RUN ? load[term / TERMS_PER_LOAD] : spill[term / TERMS_PER_LOAD];
-    };
-    Unit result;
-    if constexpr (SAME<T, TF32>) {
+    if constexpr (!SAME<T, Operand>) return unit(row, [](int, float value) { return value; });
+    Unit result;  // elements only change places
 #pragma unroll
-      for (int term = 0; term < UNIT_TERMS; term++) result.plane[0].word[term] = vector(term).word[place(term) % RUN];
-    } else if constexpr (SAME<T, Operand>) {  // 16-bit elements only change places
-#pragma unroll
-      for (int term = 0; term < UNIT_TERMS; term += 2) {
-        const int i = place(term) % RUN, j = place(term + 1) % RUN;
-        const u32 low = vector(term).word[i / 2], high = vector(term + 1).word[j / 2];
-        const bool paired = ALONG_TERMS && RUN > 1;
-        result.plane[0].word[term / 2] =
-            paired ? low : permute_bytes(low, high, 0x5410 + i % 2 * 0x22 + j % 2 * 0x2200);
-      }
-    } else {
-      float values[UNIT_TERMS];
-#pragma unroll
-      for (int term = 0; term < UNIT_TERMS; term++) {
-        values[term] = widen<T>(vector(term), place(term) % RUN);
-        if constexpr (PLANES == 2)
-          split_float(values[term], result.plane[0].word[term], result.plane[PLANES - 1].word[term]);
-      }
-      if constexpr (PLANES == 1) result.plane[0] = narrow<Operand>(values);
+    for (int i = 0; i < 4; i++) {
+      const int term = i * 4 / sizeof(Operand), next = lesser(term + 1, UNIT_TERMS - 1);
+      const u32 selector = 0x5410 + place(row, term) % RUN % 2 * 0x22 + place(row, next) % RUN % 2 * 0x2200;
+      const bool whole = sizeof(T) == 4 || (ALONG_TERMS && RUN > 1);
+      result.plane[0].word[i] = whole ? word(row, term) : permute_bytes(word(row, term), word(row, next), selector);
     }
     return result;
   }

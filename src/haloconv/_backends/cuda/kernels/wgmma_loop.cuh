@@ -17,7 +17,7 @@ struct FilterLoader {
                           int) {
     barrier_arrive_expecting(ring.full(), PLANES * FILTER_PLANE_BYTES);
     tensor_load(ring.stage(), params.filter_map,
-                {chunk * CHUNK_CHANNELS, int(tile.channel), first_tap, int(tile.group), 0}, ring.full());
+                {chunk * CHUNK_CHANNELS, int(tile.channel), first_tap, int(tile.filter_group), 0}, ring.full());
   }
 };
 

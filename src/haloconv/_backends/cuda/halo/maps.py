@@ -1,0 +1,111 @@
+"""The halo kernel's tensor maps: how the copy engine sees the filter, the input, the output and the residual."""
+
+from dataclasses import replace
+
+from haloconv._backends.cuda import geometry
+from haloconv._backends.cuda.halo.access import ENGINE, REWRITING, TRANSPOSING, Access
+from haloconv._backends.cuda.halo.config import Layout
+from haloconv._backends.cuda.launch import TensorMap
+from haloconv._problem import Operand
+
+
+def filter_strides(access: Access) -> tuple[int, int, int]:
+    """In bytes, between filters, taps and planes."""
+    if packing := access.packing:
+        return packing.taps * packing.tap_bytes, packing.tap_bytes, packing.plane_bytes
+    rows = geometry.with_one_row(access.problem.weight)
+    assert rows is not None  # else it would be packed
+    return rows.strides[0] * rows.item_bytes, rows.strides[2] * rows.item_bytes, 0
+
+
+def output_row_pixels(access: Access) -> int:
+    """Of a subpixel output that the engine stores."""
+    *_, row, pixel = access.given.output.strides
+    return row // pixel if access.subpixel and pixel else 0
+
+
+def _image_map(
+    pointer: str,
+    image: Operand,
+    groups: int,
+    dtype: str,
+    box: tuple[int, int, int],
+    line_bytes: int,
+    steps: tuple[int, int] = (1, 1),
+) -> TensorMap:
+    """Axes are (channel, y, x, sample, group), or with x and channel swapped for NCHW. `box` is (channel, y, x)."""
+    channels = image.shape[1] // groups
+    order = (1, 2, 3) if geometry.is_channels_last(image) else (3, 2, 1)
+    sizes = (image.shape[0], channels, *image.shape[2:], groups)
+    strides = (*image.strides, channels * image.strides[1])
+    axes = (*order, 0, 4)
+    return TensorMap(
+        pointer,
+        dtype,
+        tuple(sizes[i] for i in axes),
+        tuple(strides[i] * image.item_bytes if sizes[i] > 1 else 16 for i in axes[1:]),
+        tuple((1, *box, 1)[i] for i in axes),
+        line_bytes,
+        tuple((1, 1, *steps, 1)[i] for i in axes),
+    )
+
+
+def _filter_map(layout: Layout) -> TensorMap:
+    access, config, problem = layout.access, layout.config, layout.access.problem
+    filter_bytes, tap_bytes, plane_bytes = filter_strides(access)
+    channels = tap_bytes // access.operand_bytes if access.packing else problem.in_channels
+    sizes = (channels, problem.out_channels, problem.taps, problem.groups, access.planes)
+    strides = (filter_bytes, tap_bytes, problem.out_channels * filter_bytes, plane_bytes)
+    return TensorMap(
+        "weight",
+        "float32" if access.packing and access.operand == "tf32" else access.operand,
+        sizes,
+        tuple(stride if size > 1 else 16 for stride, size in zip(strides, sizes[1:], strict=True)),
+        (layout.chunk_channels, layout.filter_rows, config.stage_taps, 1, access.planes),
+        config.row_bytes,
+    )
+
+
+def _input_map(layout: Layout) -> TensorMap | None:
+    access, config, problem = layout.access, layout.config, layout.access.problem
+    (y, x), (rows, columns), groups = problem.axes, layout.tiling.halo, access.given.groups
+    rounds = (access.operand, access.planes) == ("tf32", 1) and not problem.transforms_input
+    dtype = "tf32" if rounds else problem.input.dtype
+    if config.loader == TRANSPOSING:
+        box = (layout.raw_units * access.unit_channels, *layout.tiling.raw_box)
+        return _image_map("input", problem.input, groups, dtype, box, 0)
+    if config.loader not in (ENGINE, REWRITING):
+        return None
+    columns = access.slab_pixels(config.shape) if access.pixel_major else columns * x.stride
+    box = (layout.chunk_channels, rows * y.stride, columns)
+    line_bytes = 2 * columns if access.pixel_major else config.row_bytes
+    return _image_map("input", problem.input, groups, dtype, box, line_bytes, (y.stride, x.stride))
+
+
+def _staged_map(pointer: str, image: Operand, layout: Layout) -> TensorMap:
+    access, rows, line = layout.access, layout.config.shape.rows, layout.line_bytes // image.item_bytes
+    box = (line, rows, layout.config.pass_pixels // rows)
+    box = box if geometry.is_channels_last(image) else (layout.pass_channels, rows, line)
+    swizzle_bytes = layout.line_bytes if layout.line_bytes in (32, 64, 128) else 0
+    view = _image_map(pointer, image, access.given.groups, image.dtype, box, swizzle_bytes)
+    if not access.subpixel:
+        return view
+    pixel_bytes = access.given.output.strides[3] * image.item_bytes
+    return replace(
+        view, sizes=(*view.sizes[:4], output_row_pixels(access) + 2), strides=(*view.strides[:3], pixel_bytes)
+    )
+
+
+def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
+    """In the order of the kernel's parameter. The filter's stands in for those that are not used."""
+    access, shape, problem = layout.access, layout.config.shape, layout.access.problem
+    if not access.has_engine:
+        return ()
+    output = _staged_map("output", problem.output, layout) if access.engine_store(shape) else None
+    residual = (
+        _staged_map("residual", problem.residual, layout)
+        if problem.residual and access.engine_residual(shape)
+        else None
+    )
+    filter = _filter_map(layout)
+    return filter, _input_map(layout) or filter, output or filter, residual or filter
