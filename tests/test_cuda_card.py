@@ -67,6 +67,15 @@ def test_large_cases_repeat_bit_for_bit(kernel, layout):
     assert not sum((plan(x, w) != first).sum() for _ in range(100))
 
 
+@pytest.mark.parametrize("kernel", ["wgmma", "mma", "fma"])
+def test_a_large_upsampled_layer_writes_every_element(kernel):
+    x, w = empty((1, 256, 512, 384), "nhwc").random_(-2, 3), empty((256, 256, 3, 3), "nhwc").random_(-2, 3)
+    out, prologue = empty((1, 256, 1024, 768), "nhwc").fill_(float("nan")), haloconv.Prologue(upsample=2)
+    plan_or_skip(x, w, padding=1, prologue=prologue, kernel=kernel)(x, w, prologue=prologue, out=out)
+    wrong = (out != F.conv2d(F.interpolate(x, scale_factor=2), w, padding=1)).nonzero()
+    assert not len(wrong), (len(wrong), wrong[0], wrong[-1], int(out.isnan().sum()))
+
+
 def test_a_chain_of_early_launches_waits_for_each_result():
     x, w = (
         empty((1, 64, 24, 24), "nchw").random_(-3, 4),
@@ -112,7 +121,7 @@ SCALES = {
 
 
 @pytest.mark.parametrize("kernel", ["wgmma", "mma", "warp"])
-@pytest.mark.parametrize(("channels", "taps"), [(64, 1), (128, 1), (256, 1), (32, 3), (2048, 3)])
+@pytest.mark.parametrize(("channels", "taps"), [(32, 1), (64, 1), (256, 1), (32, 3), (2048, 3)])
 def test_split_float32_errs_at_most_twice_as_much_as_cudnn(kernel, channels, taps, cudnn_float32):
     torch.manual_seed(0)
     x, w = torch.randn(2, channels, 24, 24, device="cuda"), torch.randn(128, channels, taps, taps, device="cuda")

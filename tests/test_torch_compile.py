@@ -247,7 +247,7 @@ def test_a_side_stream_and_a_cuda_graph(make):
         (nn.SiLU(inplace=True), "input_activation", None),  # the caller sees its input change
         (nn.BatchNorm2d(4, affine=False), "has", {"input", "weight", "bias", "out", *ARRAY_NAMES[5:7]}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_what_comes_before(layer, field, value, fused):
     check(with_statistics(nn.Sequential(layer, nn.Conv2d(4, 4, 3))), tensors()[0])

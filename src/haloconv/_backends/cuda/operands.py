@@ -3,7 +3,7 @@
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Problem
 
-_LEAST_SPLIT_TERMS = 64  # in shorter sums the split's own rounding would stand out beside float32's
+_LEAST_SPLIT_TERMS = 32  # in shorter sums the split's own rounding would stand out beside float32's
 
 
 def operand_type(problem: Problem) -> tuple[str, int]:

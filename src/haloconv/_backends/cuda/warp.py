@@ -41,7 +41,10 @@ class WarpConfig:
     octets: int  # of 8 pixels
     split: int  # warps that share a tile's terms
     skewed: bool = False  # wide loads from planes whose size is no multiple of the run
-    warps: int = 4  # of a block
+
+    @property
+    def warps(self) -> int:
+        return max(self.split, 4)
 
 
 def _unit_terms(problem: Problem) -> int:
@@ -207,8 +210,6 @@ def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[WarpCh
     splits = [split for split in (1, 2, 4, 8, 16) if split < 2 * steps]
     if problem.batch_invariant:  # the split sets the order of the sum
         splits = [max(split for split in splits if split <= 8)]
-    # Small groups of a channels-last image share cache lines, which one block should use up.
-    warps = 8 if problem.groups > 4 and geometry.is_channels_last(problem.input) and problem.in_channels <= 8 else 4
     for fragments, octets in _TILES:
         if 8 * fragments >= max(problem.out_channels, 9):
             continue
@@ -216,8 +217,6 @@ def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[WarpCh
         can_skew = run >= 4 and run > geometry.widest_run(problem.input, -1)
         for split in splits:
             for skewed in (False, True)[: 1 + can_skew]:
-                choice = WarpChoice(
-                    kernel, problem, target, WarpConfig(fragments, octets, split, skewed, max(split, warps))
-                )
+                choice = WarpChoice(kernel, problem, target, WarpConfig(fragments, octets, split, skewed))
                 if choice.batch_steps and split * fragments * octets <= 96:  # 48 KiB of partial sums
                     yield choice
