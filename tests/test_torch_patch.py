@@ -54,6 +54,16 @@ def gradients(model, x):
     return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
 
 
+@each_device
+@pytest.mark.parametrize("padding_mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("weight_format", [torch.contiguous_format, torch.channels_last], ids=["oihw", "ohwi"])
+def test_padding_modes_give_pytorchs_memory_format(device, padding_mode, weight_format):
+    layer = nn.Conv2d(4, 8, 3, padding=1, padding_mode=padding_mode).to(device, memory_format=weight_format)
+    x = torch.randn(2, 4, 7, 6, device=device).to(memory_format=torch.channels_last)
+    with torch.no_grad():
+        assert patch(copy.deepcopy(layer))(x).stride() == layer(x).stride()
+
+
 def test_pytorch_is_imported_on_first_use():
     code = "import sys, haloconv; assert 'torch' not in sys.modules; print(haloconv.torch.__all__)"
     result = subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, capture_output=True, text=True, check=True)

@@ -12,6 +12,7 @@ from haloconv._arrays.torch import TORCH
 from haloconv._call import Arrays, Call
 from haloconv._errors import ArgumentError
 from haloconv._options import KERNEL_VARIABLE, Options, kernel_from_environment
+from haloconv._strides import suggests_channels_last
 from haloconv.torch import _operators
 
 Model = TypeVar("Model")
@@ -104,13 +105,21 @@ class _ConvForward:
             kept = tuple(list(setting) if isinstance(setting, list) else setting for setting in settings)
             self.last, self.refusal = ((input_key, weight_key, bias_key, kept, generation), call), None
         if _dispatch_modes() or (_is_grad_enabled() and TORCH.needs_gradient(arrays)):
-            return _through_operator(module, input, weight, bias)
-        return call.run([input_address, weight_address, bias_address, 0, 0], arrays)
+            result = _through_operator(module, input, weight, bias)
+        else:
+            result = call.run([input_address, weight_address, bias_address, 0, 0], arrays)
+        return result if module.padding_mode == "zeros" else _as_after_padding(result, module.padding_mode, weight)
 
     def _on_pytorch(self, refusal: str, input: Any, weight: Any, bias: Any) -> Any:
         result = nn.Conv2d._conv_forward(self.module(), input, weight, bias)
         self.last, self.refusal = (None, None), refusal  # only now: a call that PyTorch refuses ran nowhere
         return result
+
+
+def _as_after_padding(result: Any, mode: str, weight: Any) -> Any:
+    """PyTorch's padded copy is channels-first on CUDA, and if circular. Then only the weight's order counts."""
+    forgets = result.is_cuda or mode == "circular"
+    return result.contiguous() if forgets and not suggests_channels_last(weight.shape, weight.stride()) else result
 
 
 def _through_operator(module: Any, input: Any, weight: Any, bias: Any) -> Any:
