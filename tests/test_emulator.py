@@ -21,6 +21,7 @@ struct alignas(64) Params {
   const void *weight, *bias, *residual;
   float* output;
   u64* workspace;
+  const void *scale, *shift, *gain, *moments;
   i64 variant;
 };
 KERNEL(256, 1) kernel(const GRID_CONSTANT Params p) {

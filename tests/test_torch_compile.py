@@ -137,7 +137,8 @@ def test_the_entry_point_names_the_back_end():
 def test_a_vae_decoder(device, prepare, fused):
     model, latent = autoencoder(device), torch.randn(2, 4, 8, 6, device=device)
     expected = model.decode(latent).sample
-    assert_close(compiled(prepare(model).decode)(latent).sample, expected)
+    # Values alone: after attention, the strides that tracing predicts are not always those of PyTorch's own kernels.
+    assert_close(compiled(prepare(model).decode)(latent).sample.contiguous(), expected.contiguous())
     blocks = 6
     assert len(fused) == 2 * blocks + 5  # two before the blocks, a shortcut, the upsampler's and the last
     assert sum("prologue.scale" in call.has and call.input_activation == "silu" for call in fused) == 2 * blocks + 1

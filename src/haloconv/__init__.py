@@ -1,7 +1,7 @@
 """Convolution by implicit GEMM, from any layout, with no scratch that grows with the image."""
 
-import importlib
-from types import ModuleType
+import importlib as _importlib
+import types as _types
 
 from haloconv._functional import conv2d, plan, tune
 from haloconv._plan import PackedFilter, Plan
@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 __all__ = ["PackedFilter", "Plan", "Prologue", "conv2d", "plan", "tune"]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _types.ModuleType:
     if name == "torch":  # on first use, as it imports PyTorch
-        return importlib.import_module("haloconv.torch")
+        return _importlib.import_module("haloconv.torch")
     raise AttributeError(f"module 'haloconv' has no attribute {name!r}")
