@@ -99,7 +99,7 @@ class Call:
         self.is_empty = self.problem.batch == 0
         self.choice = self._choose(packing)
         self._packs = self.choice.packing is not None and packing is None
-        self._packed_bytes = -(-self.choice.packed_bytes // 256) * 256 if self._packs else 0
+        self._packed_bytes = _backends.workspace_offset(self.choice) if self._packs else 0
         self.scratch_bytes = 0 if self.is_empty else self._packed_bytes + self.choice.workspace_bytes
 
         self._new_result = self.library.allocator(

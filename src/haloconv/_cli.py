@@ -31,7 +31,6 @@ from haloconv._call import identify
 from haloconv._errors import ArgumentError, BackendError
 from haloconv._options import kernel_from_environment
 from haloconv._plan import explain_choice
-from haloconv._problem import round_up
 
 app = typer.Typer(
     help="Time, check, tune and explain haloconv's convolutions.",
@@ -160,10 +159,7 @@ def _bench_models(
 @app.command()
 def check(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) -> None:
     """Compare every element with float64, on random data."""
-    modes, loaded = _modes(mode), case_files.load(cases, _warn)
-    machine = open_machine(device, _warn)
-    jobs = runner.list_jobs(loaded, modes, _default_mode(machine.device.kind))
-    runner.require_room(jobs, machine)
+    machine, jobs = _open_jobs(cases, mode, device)
     _compile_ahead(jobs, machine, ())
     failures = 0
     for case, job_mode in jobs:
@@ -181,10 +177,7 @@ def check(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) ->
 @app.command()
 def tune(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) -> None:
     """Measure the best few kernels for each case, and store the winners for this device."""
-    modes, loaded = _modes(mode), case_files.load(cases, _warn)
-    machine = open_machine(device, _warn)
-    jobs = runner.list_jobs(loaded, modes, _default_mode(machine.device.kind))
-    runner.require_room(jobs, machine)
+    machine, jobs = _open_jobs(cases, mode, device)
     gains = []
     for case, job_mode in jobs:
         workload = Workload.random(case, job_mode, machine)
@@ -224,7 +217,7 @@ def explain(
     kernel = kernel_from_environment()
     for index, (case, job_mode) in enumerate(runner.list_jobs(loaded, modes, _default_mode(kind))):
         choice = _planner.choose(_backends.load(kind), case.problem(job_mode), target, kernel)
-        scratch_bytes = round_up(choice.packed_bytes, 256) + choice.workspace_bytes
+        scratch_bytes = _backends.workspace_offset(choice) + choice.workspace_bytes
         _stdout.print("\n" * (index > 0) + f"{report.printable(case.label)}, {job_mode.name}", style="bold")
         _stdout.print(explain_choice(kind, target, choice, scratch_bytes), soft_wrap=True)
 
@@ -285,6 +278,14 @@ def _modes(values: Sequence[str] | None) -> list[Mode]:
 
 def _default_mode(device_kind: str) -> Mode:
     return MODES["fp16" if device_kind == "cuda" else "fp32"]
+
+
+def _open_jobs(cases: list[str], mode: list[str] | None, device: str | None) -> tuple[Machine, list[runner.Job]]:
+    modes, loaded = _modes(mode), case_files.load(cases, _warn)
+    machine = open_machine(device, _warn)
+    jobs = runner.list_jobs(loaded, modes, _default_mode(machine.device.kind))
+    runner.require_room(jobs, machine)
+    return machine, jobs
 
 
 def _contenders(values: Sequence[str] | None, machine: Machine) -> Sequence[str]:

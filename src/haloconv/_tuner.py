@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from haloconv import _planner, _winners
-from haloconv._backends import Choice, Program
+from haloconv._backends import Choice, Program, workspace_offset
 from haloconv._call import Call
 from haloconv._problem import MAX_ALIGNMENT, round_up
 
@@ -43,7 +43,7 @@ def measure(call: Call, addresses: list[int], choices: list[Choice]) -> list[flo
     first, last = problem.output.extent
     _result, output = call.bytes_allocator(last - first + 2 * MAX_ALIGNMENT)()
     output = round_up(output - first, MAX_ALIGNMENT) + problem.output.alignment % MAX_ALIGNMENT
-    packed_bytes = round_up(max(choice.packed_bytes for choice in choices), 256)
+    packed_bytes = max(workspace_offset(choice) for choice in choices)
     _scratch, packed = call.bytes_allocator(packed_bytes + max(choice.workspace_bytes for choice in choices) + 1)()
     input, weight, bias, residual, _, *more = addresses
 

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, cast
 
-from haloconv._problem import Problem
+from haloconv._problem import Problem, round_up
 
 NAMES = ("cpu", "cuda")
 
@@ -86,3 +86,8 @@ class Backend(Protocol):
 
 def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+
+
+def workspace_offset(choice: Choice) -> int:
+    """Scratch holds the packed filter, and then from this byte on the workspace."""
+    return round_up(choice.packed_bytes, 256)
