@@ -11,6 +11,16 @@ from haloconv._arrays.torch_gradient import Differentiable
 from haloconv._errors import ArgumentError
 from haloconv._strides import channels_last_order, memory_order, suggests_channels_last
 
+# What torch.compile's generated code calls. The public spelling goes through the dispatcher, at half a launch's cost.
+_empty_on_current_card = torch._C._dynamo.guards._empty_strided_cuda
+
+
+def _allows_tf32() -> bool:
+    """What `torch.backends.cudnn` says, without its several layers of Python."""
+    if get := getattr(torch._C, "_get_fp32_precision_getter", None):
+        return bool(get("cuda", "conv") == "tf32")
+    return bool(torch.backends.cudnn.allow_tf32)
+
 
 class Torch(Library):
     name = "PyTorch"
@@ -40,20 +50,26 @@ class Torch(Library):
             tensor = empty(shape, strides, dtype=kind, device=where)
             return tensor, tensor.data_ptr()
 
-        return allocate
+        def allocate_on_card() -> tuple[Any, int]:
+            if current_card() != device.ordinal:
+                return allocate()
+            tensor = _empty_on_current_card(shape, strides, kind)
+            return tensor, tensor.data_ptr()
+
+        if device.kind != "cuda":
+            return allocate
+        current_card = torch._C._cuda_getDevice
+        return allocate_on_card
 
     def stream_getter(self, device: Device) -> Callable[[], int]:
         if device.kind != "cuda":
             return super().stream_getter(device)
-        # What torch.compile's generated code calls; torch.cuda.current_stream() costs as much as a launch.
-        return functools.partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
+        return functools.partial(torch._C._cuda_getCurrentRawStream, device.ordinal)  # as compiled code does, too
 
     def default_precision(self, array: Any) -> str:
         if array.dtype is not torch.float32 or not array.is_cuda:
             return "fp32"
-        cudnn = torch.backends.cudnn
-        allowed = cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
-        return "tf32" if allowed else "fp32"
+        return "tf32" if _allows_tf32() else "fp32"
 
     def output_order(self, input: View, weight: View, layout_order: tuple[int, ...]) -> tuple[int, ...]:
         last = channels_last_order(len(input.shape))

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from haloconv._arrays.base import Device, alignment_of
-from haloconv._arrays.torch import TORCH
+from haloconv._arrays.base import alignment_of
 from haloconv._backends import cuda
 from haloconv._backends.cuda import geometry
 from haloconv._backends.cuda import norm as launches
@@ -57,7 +56,7 @@ def _join(image: Any, moments: Any, norm: GroupNorm) -> tuple[Any, Any]:
 
 
 def _stream(ordinal: int) -> int:
-    return TORCH.stream_getter(Device("cuda", ordinal))()
+    return int(torch._C._cuda_getCurrentRawStream(ordinal))
 
 
 def _affine_on_the_host(input: Any, norm: GroupNorm) -> tuple[Any, Any]:
