@@ -121,18 +121,19 @@ SCALES = {
 
 
 @pytest.mark.parametrize("kernel", ["wgmma", "mma", "warp"])
-@pytest.mark.parametrize(("channels", "taps"), [(32, 1), (64, 1), (256, 1), (32, 3), (2048, 3)])
+@pytest.mark.parametrize(("channels", "taps"), [(8, 1), (32, 1), (64, 1), (256, 1), (32, 3), (2048, 3)])
 def test_split_float32_errs_at_most_twice_as_much_as_cudnn(kernel, channels, taps, cudnn_float32):
     torch.manual_seed(0)
     x, w = torch.randn(2, channels, 24, 24, device="cuda"), torch.randn(128, channels, taps, taps, device="cuda")
     plan = plan_or_skip(x, w, precision="fp32", kernel=kernel)
     data = {name: (x * a, w * b) for name, (a, b) in SCALES.items()} | {"positive": (x.abs(), w.abs())}
-    data["spread"] = x * 2 ** (10 * torch.randn_like(x)), w
+    data["spread"] = data["spread_by_terms"] = x * 2 ** (10 * torch.randn_like(x)), w
+    data["one_term"] = x * (torch.arange(channels, device="cuda") == 5)[:, None, None], w
     ratios = {}
     for name, (a, b) in data.items():
         exact = F.conv2d(a.double(), b.double())
-        # Where outputs differ by many orders of magnitude, each one's error counts beside its own terms.
-        size = F.conv2d(a.double().abs(), b.double().abs()) if name == "spread" else 1
+        # Where outputs differ by many orders of magnitude, the largest hide all the others' errors.
+        size = F.conv2d(a.double().abs(), b.double().abs()) if name == "spread_by_terms" else 1
         ours, theirs = (((result - exact) / size).abs().max() for result in (plan(a, b), F.conv2d(a, b)))
         ratios[name] = round(float(ours / theirs), 2)
     print(ratios)
@@ -148,7 +149,7 @@ def test_split_float32_keeps_the_extremes(kernel):
     x, w = torch.zeros(1, 64, 1, 8, device="cuda"), torch.zeros(3, 64, 1, 1, device="cuda")
     x[0, 5, 0], w[:, 5, 0, 0] = values, torch.tensor([1, -4, 0])
     result = plan_or_skip(x, w, precision="fp32", kernel=kernel)(x, w)
-    torch.testing.assert_close(result, x[:, 5:6] * w[:, 5].view(1, 3, 1, 1), atol=0, rtol=2**-21, equal_nan=True)
+    torch.testing.assert_close(result, x[:, 5:6] * w[:, 5].view(1, 3, 1, 1), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])

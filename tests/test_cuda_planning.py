@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cases import FIRST, LAST, Case
-from runners import Emulator
+from runners import Emulator, Gpu
 
 import haloconv
 from haloconv import _backends, _planner
@@ -155,3 +155,37 @@ def test_flat_pieces_of_a_pointwise_layer_go_by_the_copy_engine(width):
     assert flat
     for choice in list(flat.values())[:2]:
         runner.check(case, choice, ["integers"])
+
+
+CLUSTERED = {
+    "boxes": Case(batch=3, channels=72, filters=512, sizes=(8, 32), padding=1, mode="fp16", input=LAST, weight=LAST),
+    "slabs": Case(batch=3, channels=264, filters=506, sizes=(1, 128), taps=(1, 1), mode="fp16", residual=FIRST),
+    "transposed": Case(batch=3, channels=136, filters=512, sizes=(1, 100), taps=(1, 1), mode="tf32"),
+}
+
+
+@pytest.mark.parametrize("name", CLUSTERED)
+@pytest.mark.parametrize("place", [Emulator, pytest.param(Gpu, marks=pytest.mark.gpu)])
+def test_the_blocks_of_a_cluster_share_their_loads(place, name):
+    case, runner = CLUSTERED[name], place(multiprocessors=10)
+    if runner.why_not(case, "wgmma"):
+        pytest.skip("needs Hopper")
+    by_sharers = {(c.config.input_sharers, c.config.filter_sharers): c for c in runner.choices(case, "wgmma")[::-1]}
+    del by_sharers[1, 1]
+    assert {(2, 1), (1, 2)} <= set(by_sharers)
+    for choice in by_sharers.values():
+        runner.check(case, choice, ["integers"])
+
+
+@pytest.mark.parametrize("kernel", ["wgmma", "mma", "warp"])
+@pytest.mark.parametrize("place", [Emulator, pytest.param(Gpu, marks=pytest.mark.gpu)])
+def test_split_float32_keeps_every_bit_of_its_operands(place, kernel):
+    case, runner = Case(channels=40, filters=40, sizes=(4, 16), taps=(1, 1), mode="fp32"), place()
+    if reason := runner.why_not(case, kernel):
+        pytest.skip(reason)
+    arrays = case.arrays("floats")
+    x, w = arrays["input"].array, arrays["weight"].array
+    x *= np.exp2(np.linspace(-108, 124, 16)).astype(np.float32)
+    x[0, 0, 0, 0], w[..., 0, 0] = np.finfo(np.float32).max, np.eye(40)
+    runner.run(runner.choices(case, kernel)[0], arrays)
+    assert (arrays["output"].array == x).all()

@@ -16,8 +16,11 @@ struct Entry {
   int most_threads, resident_blocks;
 };
 
+// Threads are numbered through a cluster, as if each of its blocks had MOST_THREADS.
+constexpr int MOST_THREADS = 1024;
 struct Position {
-  int thread, block, blocks;
+  int thread, first_block, blocks;
+  int rank() const { return thread < 0 ? 0 : thread / MOST_THREADS; }
 };
 extern Position position;
 
@@ -26,6 +29,7 @@ void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 // threads.cpp
 void sync_block();
+void sync_cluster();
 void sync_warp();
 void sync_threads(int name, int count);
 u32 shuffle(u32 value, int lane);
@@ -33,6 +37,7 @@ void set_registers(int count, bool more);
 
 // memory.cpp
 constexpr u32 SHARED_BASE = 1024;
+inline u32 in_block(u32 address, int rank) { return (address & 0xffffff) | rank << 24; }
 void wait_for_predecessor();
 void load_global(void* value, const void* from, int bytes);
 void store_global(void* to, const void* value, int bytes);

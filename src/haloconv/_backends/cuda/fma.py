@@ -52,6 +52,7 @@ GATHER_INSTRUCTIONS = 18.6  # for an element of a patch
 SETUP_INSTRUCTIONS = 190.0
 STEP_LATENCY = 339.0
 ALONE_CYCLES = 0.884  # for an instruction of a warp that waits on nothing but itself
+SCALAR_STORE_FACTOR = 0.5  # more, and hidden by nothing, for stores of one element
 STORE_FACTOR = 0.728
 SHARPNESS = 1.31
 SCATTERED_CYCLES = 1.09  # for an element that has a cache line to itself
@@ -80,14 +81,12 @@ class FmaChoice(CudaChoice[FmaConfig]):
         latency = ceil_div(blocks, config.resident) * (steps * STEP_LATENCY + thread * ALONE_CYCLES)
         run = params.epilogue_run(problem, 4, 4)
         outputs = blocks * min(config.channels, problem.out_channels) * config.pixels
-        cache = STORE_FACTOR * cost.store_cycles(
-            problem, outputs, run, (4, 4), (config.channel_lanes, 32 // config.channel_lanes)
-        )
+        storing = cost.store_cycles(problem, outputs, run, (4, 4), (config.channel_lanes, 32 // config.channel_lanes))
+        cache = STORE_FACTOR * storing
         if geometry.is_channels_last(problem.input):
             cache += blocks * config.pixels * problem.terms / min(problem.in_channels, 16) * SCATTERED_CYCLES
-        return cost.seconds(
-            cost.overlapped(issue, latency, cache, cost.memory_cycles(problem, target), sharpness=SHARPNESS), target
-        )
+        busy = cost.overlapped(issue, latency, cache, cost.memory_cycles(problem, target), sharpness=SHARPNESS)
+        return cost.seconds(busy + storing * (run == 1) * SCALAR_STORE_FACTOR, target)
 
     def _describe_launch(self) -> Launch:
         problem, config = self.problem, self.config

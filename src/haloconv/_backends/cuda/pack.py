@@ -14,7 +14,7 @@ _MOST_THREAD_TAPS = 25  # a thread holds a unit of each in its registers
 
 @dataclass(frozen=True)
 class Packing:
-    """[plane][filter][tap][channel]. With two planes, float32 is split into a high and a low TF32."""
+    """[plane][filter][tap][channel]. With three planes, float32 is split into bfloat16 parts."""
 
     operand: str
     planes: int

@@ -1,13 +1,14 @@
 """The family for small problems: warps that load their own fragments, in one launch, with the filter read in place."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from haloconv._backends.cuda import cost, geometry, params
 from haloconv._backends.cuda.choice import CudaChoice
 from haloconv._backends.cuda.launch import Launch
-from haloconv._backends.cuda.operands import operand_type, why_no_tensor_cores
+from haloconv._backends.cuda.operands import operand_type, products, why_no_tensor_cores
 from haloconv._backends.cuda.source import Setting, stub
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Axis, Problem, ceil_div, round_up
@@ -18,10 +19,11 @@ _TILES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8)
 LOAD_INSTRUCTIONS = 4.91
 WINDOW_INSTRUCTIONS = 1.41  # more for a load from a padded window
 TERM_INSTRUCTIONS = 1.47  # to take a term's number apart
-SPLIT_INSTRUCTIONS = 3.59  # to split a float32
+SPLIT_INSTRUCTIONS = 6.5  # to split a float32
 PRODUCT_INSTRUCTIONS = 1.22  # as many as issue while the tensor cores work on one
 SETUP_INSTRUCTIONS = 150.0
 LINE_CYCLES = 0.23  # for each cache line that a load touches
+CONFLICT_FACTOR = 0.15  # more for each pixel of a load that wants the same banks
 SCALAR_LINES = 1.08  # a load of one element from each line counts for so much of that
 LOAD_LATENCY = 603.0
 ALONE_CYCLES = 4.44  # for an instruction of a warp that waits on nothing but itself
@@ -51,10 +53,17 @@ def _unit_terms(problem: Problem) -> int:
     return 4 if operand_type(problem)[0] == "tf32" else 8
 
 
+def _step_terms(problem: Problem) -> int:
+    """A unit for each of four lanes; or of three, if that is a row of a 3x3 filter, whose taps share most lines."""
+    unit, taps = _unit_terms(problem), problem.weight.shape[2:]
+    by_rows = geometry.is_channels_last(problem.input) and (problem.in_channels, *taps) == (unit, 3, 3)
+    return unit * (3 if by_rows else 4)
+
+
 class WarpChoice(CudaChoice[WarpConfig]):
     @property
     def tile(self) -> tuple[int, int, int, int]:
-        return 16 * self.config.fragments, 1, 8 * self.config.octets, 4 * _unit_terms(self.problem)
+        return 16 * self.config.fragments, 1, 8 * self.config.octets, _step_terms(self.problem)
 
     @functools.cached_property
     def _loads(self) -> dict[str, Setting]:
@@ -71,8 +80,9 @@ class WarpChoice(CudaChoice[WarpConfig]):
 
     @property
     def _pixel_group(self) -> int:
-        """At least two, so that four lanes' stores fill a sector."""
-        return max(1 if self._loads["INPUT_ALONG_TERMS"] else self._run("INPUT_RUN"), min(self.config.octets, 2))
+        """For NCHW at least two, so that four lanes' stores fill a sector. With one, more taps share a load's lines."""
+        least = 1 if geometry.is_channels_last(self.problem.output) else min(self.config.octets, 2)
+        return max(1 if self._loads["INPUT_ALONG_TERMS"] else self._run("INPUT_RUN"), least)
 
     @functools.cached_property
     def _numbered(self) -> Problem:
@@ -110,7 +120,10 @@ class WarpChoice(CudaChoice[WarpConfig]):
         """What a lane always holds, and what it holds for each step in flight."""
         problem, config, (filters, patches) = self.problem, self.config, self._step_loads
         planes = operand_type(problem)[1]
-        fixed = 28 + 4 * config.fragments * (config.octets + 1) * planes + config.octets * len(problem.axes)
+        fixed = 28 + 4 * config.fragments * (config.octets + 1) + config.octets * len(problem.axes)
+        fixed += (planes > 1) * (
+            20 * config.fragments + 24
+        )  # the parts of its filters and of one octet, and their sums
         step = filters * ceil_div(self._run("FILTER_RUN") * problem.weight.item_bytes, 4)
         return fixed, step + patches * ceil_div(self._run("INPUT_RUN") * problem.input.item_bytes, 4)
 
@@ -126,13 +139,13 @@ class WarpChoice(CudaChoice[WarpConfig]):
         problem, config, (filters, patches) = self.problem, self.config, self._step_loads
         unit, planes = _unit_terms(problem), operand_type(problem)[1]
         count = LOAD_INSTRUCTIONS * (filters + patches)
-        count += PRODUCT_INSTRUCTIONS * 2 * config.fragments * config.octets * (2 * planes - 1)
+        count += PRODUCT_INSTRUCTIONS * 2 * config.fragments * config.octets * products(planes)
         if problem.taps > 1:
             count += TERM_INSTRUCTIONS * unit / (self._run("INPUT_RUN") if self._loads["INPUT_ALONG_TERMS"] else 1)
         if any(axis.padded_size > axis.size for axis in problem.axes):
             count += WINDOW_INSTRUCTIONS * patches
         if problem.input.dtype == "float32":
-            count += (2 * config.fragments + config.octets) * unit * (SPLIT_INSTRUCTIONS if planes == 2 else 1)
+            count += (2 * config.fragments + config.octets) * unit * (SPLIT_INSTRUCTIONS if planes > 1 else 1)
         return count + cost.prologue_instructions(problem) * config.octets * unit
 
     def _step_lines(self) -> float:
@@ -143,6 +156,9 @@ class WarpChoice(CudaChoice[WarpConfig]):
         contiguous = self._loads["INPUT_ALONG_TERMS"] and problem.in_channels >= self.tile[3]
         filter_lines = filters * min(1 + 14 * self.config.fragments * problem.terms * item_bytes / 128, 8)
         patch_lines = patches * spanned * (1 if contiguous else 2 if self._loads["INPUT_ALONG_TERMS"] else 4)
+        if self._loads["INPUT_ALONG_TERMS"]:  # pixels a whole number of lines apart fall on the same banks
+            banks = math.gcd(pixel_bytes, 128) / (min(problem.in_channels, self.tile[3]) * item_bytes)
+            patch_lines *= 1 + CONFLICT_FACTOR * max(banks - 2, 0)
         return filter_lines + patch_lines * (SCALAR_LINES if self._run("INPUT_RUN") == 1 else 1)
 
     def _estimate_seconds(self) -> float:
@@ -191,6 +207,7 @@ class WarpChoice(CudaChoice[WarpConfig]):
             "PIXEL_GROUP": self._pixel_group,
             "WARPS": config.warps,
             "SPLIT": config.split,
+            "STEP_LANES": _step_terms(problem) // _unit_terms(problem),
             "BATCH_STEPS": self.batch_steps,
         }
         values = params.problem_values(self._numbered, large)
@@ -206,7 +223,7 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
 
 def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[WarpChoice]:
     unit = _unit_terms(problem)
-    steps = ceil_div(problem.terms, 4 * unit)
+    steps = ceil_div(problem.terms, _step_terms(problem))
     splits = [split for split in (1, 2, 4, 8, 16) if split < 2 * steps]
     if problem.batch_invariant:  # the split sets the order of the sum
         splits = [max(split for split in splits if split <= 8)]

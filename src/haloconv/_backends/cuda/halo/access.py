@@ -76,6 +76,11 @@ class Access:
         return operand_type(self.problem)[1]
 
     @property
+    def splits(self) -> bool:
+        """Whether float32 goes in parts, for which a thread keeps a second set of sums."""
+        return self.planes > 1
+
+    @property
     def operand_bytes(self) -> int:
         return 4 if self.operand == "tf32" else 2
 
@@ -89,8 +94,8 @@ class Access:
 
     def _is_ready(self, operand: Operand, by_engine: bool) -> bool:
         """Whether the tensor cores can take it unconverted. The copy engine rounds to TF32 on the way."""
-        rounds = by_engine and (operand.dtype, self.operand, self.planes) == ("float32", "tf32", 1)
-        return operand.dtype == self.operand or rounds
+        rounds = by_engine and (operand.dtype, self.operand) == ("float32", "tf32")
+        return (operand.dtype == self.operand and not self.splits) or rounds
 
     @functools.cached_property
     def packing(self) -> Packing | None:

@@ -20,7 +20,9 @@ _MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
 _MOST_STAGES = 8
 _MOST_STRIDE = 128  # so that the coordinates of a halo stay within 32 bits
 _MOST_WORKSPACE = 32 * 2**20
+_MOST_SPLIT_STEP_BYTES = 128  # each 32 may cost the sum of a step its last place
 _FILTER_STAGE_BYTES = 24 * 1024  # larger stages leave too few of them
+_CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4))  # blocks that share the input, and the filter
 _TEAMS = ((1, 2, 64), (2, 1, 64), (1, 1, 64), (1, 3, 64), (2, 1, 128), (1, 2, 128))  # pieces, teams across, channels
 
 
@@ -30,7 +32,7 @@ def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
     step = 8 * 16 // access.problem.input.item_bytes if in_units else 16
     for pixels in range(256, 31, -step):
         for pieces, channel_teams, team_channels in _TEAMS:
-            if team_channels * pixels * access.planes <= 64 * 256 and (access.planes == 1 or team_channels == 64):
+            if team_channels * pixels << access.splits <= 64 * 256 and (team_channels == 64 or not access.splits):
                 yield Shape(rows, pixels, pieces, channel_teams, team_channels, pixels)
 
 
@@ -41,7 +43,7 @@ def _mma_shapes(access: Access, rows: int) -> Iterator[Shape]:
                 pixels = teams // channel_teams * team_pixels
                 # Eight warps with 64 x 64 outputs each have no registers left to load their fragments ahead.
                 crowded = (teams, team_channels, team_pixels) == (8, 64, 64)
-                if 64 <= pixels <= 256 and team_channels * team_pixels * access.planes <= 64 * 64 and not crowded:
+                if 64 <= pixels <= 256 and team_channels * team_pixels << access.splits <= 64 * 64 and not crowded:
                     yield Shape(rows, pixels, 1, channel_teams, team_channels, team_pixels)
 
 
@@ -128,10 +130,11 @@ def _row_sizes(access: Access) -> list[int]:
 
 def _stage_taps(access: Access, shape: Shape, row_bytes: int, resident: int) -> int:
     taps = access.problem.taps
-    if access.problem.batch_invariant and access.planes == 2:  # a stage's sum is rounded on its own
+    if access.problem.batch_invariant and access.splits:  # a stage's sum is rounded on its own
         return 1
     room = _FILTER_STAGE_BYTES * access.target.shared_bytes // (resident * 220 * 1024)
-    most = min(max(room // (shape.channels * row_bytes), 1), 16)
+    longest = _MOST_SPLIT_STEP_BYTES // row_bytes if access.splits else 16
+    most = min(max(room // (shape.channels * row_bytes), 1), longest)
     return max(count for count in range(1, most + 1) if taps % count == 0)
 
 
@@ -165,7 +168,7 @@ def _layouts(access: Access, tiling: Tiling) -> list[Layout]:
     layouts: list[Layout] = []
     for loader in access.loaders(tiling):
         # Threads can beat the copy engine only where it would mostly fill in zeros, or the arithmetic leaves them time.
-        if not layouts or access.planes == 2 or access.problem.in_channels < 2 * access.unit_channels:
+        if not layouts or access.splits or access.problem.in_channels < 2 * access.unit_channels:
             tried = (_layout(access, tiling.shape, loader, size, n) for size in _row_sizes(access) for n in (1, 2))
             layouts += filter(None, tried)
     return layouts
@@ -182,6 +185,18 @@ def _stream_k(layout: Layout) -> Layout | None:
     )
 
 
+def _clustered(layout: Layout) -> Iterator[Layout]:
+    access, config, tiling = layout.access, layout.config, layout.tiling
+    if not access.has_engine or config.resident > 1 or layout.chunks * access.problem.taps < 4:
+        return
+    for inputs, filters in _CLUSTERS:
+        shares_input = config.loader in (ENGINE, TRANSPOSING) and tiling.channel_tiles % inputs == 0
+        if (inputs == 1 or shares_input) and tiling.pixel_tiles >= filters:
+            clustered = Layout(access, replace(config, input_sharers=inputs, filter_sharers=filters))
+            if clustered.slots:
+                yield clustered
+
+
 @functools.lru_cache(maxsize=8)
 def _all_layouts(access: Access) -> tuple[Layout, ...]:
     tilings = sorted((Tiling(access.problem, s) for s in _shapes(access)), key=lambda t: cost.rough_cycles(access, t))
@@ -192,6 +207,7 @@ def _all_layouts(access: Access) -> tuple[Layout, ...]:
             continue
         layouts = _layouts(access, tiling)
         found += layouts + [shared for layout in layouts if (shared := _stream_k(layout))]
+        found += [clustered for layout in layouts for clustered in _clustered(layout)]
         shapes += bool(layouts)
         if shapes == _SHORT_LIST:
             break

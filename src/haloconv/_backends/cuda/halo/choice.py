@@ -46,7 +46,7 @@ class HaloChoice(CudaChoice[HaloConfig]):
             "split": f"stream-K over {layout.shared_tiles} of {layout.tiling.tiles} tiles"
             if config.stream_k
             else "none",
-            "operands": "float32 as two TF32" if access.planes == 2 else access.operand,
+            "operands": "float32 as three bfloat16" if access.splits else access.operand,
             "input": f"by {config.loader}, in {config.halo_stages} stages of {layout.halo_bytes} bytes",
             "output": "by copy engine" if access.engine_store(config.shape) else "by threads",
         }
@@ -80,6 +80,8 @@ class HaloChoice(CudaChoice[HaloConfig]):
             "TEAM_CHANNELS": shape.team_channels,
             "TEAM_PIXELS": shape.team_pixels,
             "STREAM_K": config.stream_k,
+            "INPUT_SHARERS": config.input_sharers,
+            "FILTER_SHARERS": config.filter_sharers,
             "PHASES": tuple(map(phases, problem.axes)),
             "PHASE_SLOTS": tiling.phase_slots,
             "HALO_ROWS": tiling.halo[0],
@@ -124,12 +126,12 @@ class HaloChoice(CudaChoice[HaloConfig]):
         problem, layout = self.layout.access.problem, self.layout
         tiling, (rows, columns) = layout.tiling, layout.tiling.grid
         input_columns = columns * problem.axes[1].stride
-        positions = (tiling.pixel_tiles * self.config.shape.pixels + tiling.halo[1]) * problem.axes[1].stride
-        large = params.is_large(self.problem, positions, tiling.tiles * layout.chunks, self.packed_bytes)
+        pixel_tiles = layout.cluster_tiles[1] * self.config.filter_sharers
+        positions = (pixel_tiles * self.config.shape.pixels + tiling.halo[1]) * problem.axes[1].stride
+        large = params.is_large(self.problem, positions, layout.tiles * layout.chunks, self.packed_bytes)
         values = params.problem_values(problem, large)
         for value in (
-            tiling.channel_tiles,
-            tiling.pixel_tiles,
+            *layout.cluster_tiles,
             columns,
             rows,
             input_columns,
@@ -138,7 +140,7 @@ class HaloChoice(CudaChoice[HaloConfig]):
         ):
             values += params.divisor(value, large)
         values += (
-            tiling.tiles,
+            layout.tiles,
             layout.shared_tiles,
             _READY_TOKEN,
             *maps.filter_strides(layout.access),
@@ -147,6 +149,5 @@ class HaloChoice(CudaChoice[HaloConfig]):
         macros = f"#define ARCH {self.target.capability}\n"
         macros += wgmma_macros(self.config.shape.team_pixels) if self.kernel == "wgmma" else ""
         text = stub(f"{self.kernel}.cu", params.problem_settings(problem, large) | self._settings(), macros)
-        return Launch(
-            "haloconv_halo", text, layout.blocks, layout.threads, layout.shared_bytes, values, maps.tensor_maps(layout)
-        )
+        grid = layout.blocks, layout.threads, layout.shared_bytes
+        return Launch("haloconv_halo", text, *grid, values, maps.tensor_maps(layout), self.config.cluster_blocks)

@@ -2,7 +2,7 @@
 
 import math
 
-from haloconv._backends.cuda import cost, geometry
+from haloconv._backends.cuda import cost, geometry, operands
 from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, REWRITING, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.config import Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
@@ -16,7 +16,7 @@ MMA_SHARED_FACTOR = 1.88
 FEW_WARPS_FACTOR = 0.0972  # more, with only one warp to each scheduler
 STEP_CYCLES = 40.2  # that a team loses between two steps, which another team can use
 MMA_STEP_CYCLES = 81.9
-SPLIT_CYCLES = 13.4  # the same for each sum of a thread, where float32 is split
+SPLIT_CYCLES = 18.0  # the same for each sum of a thread, where float32 is split
 CONTENTION_CYCLES = 0.000865  # for each byte that threads store beside the tensor cores' reads
 BUSY_LOADERS_FACTOR = 0.209  # more beside six transposing warps
 PRODUCT_LATENCY = 48.6  # from one wgmma to the next on the same sums
@@ -33,7 +33,7 @@ TRANSPOSE_CYCLES = 2.1  # for a load or store of a transposing thread
 PROLOGUE_CYCLES = 14.0
 BATCH_LATENCY = 423.0  # of loads to registers
 TASK_CYCLES = 5.72  # for a load or store of a thread, as other warps share its scheduler
-SPLIT_LOAD_CYCLES = 7.19  # to split a float32
+SPLIT_LOAD_CYCLES = 12.0  # to split a float32
 LINE_CYCLES = 2.13  # for each cache line that threads' loads touch
 FULL_CACHE_FACTOR = 1.12
 ASYNC_CYCLES = 44.2  # for a copy of a thread
@@ -55,6 +55,7 @@ HIDDEN_SHARE = 0.191  # of the epilogue that does not hold up the loaders
 # The launch.
 START_CYCLES = 2070.0
 CROWDED_CYCLES = 224.0  # more where a block cannot start beside its predecessor's
+CLUSTER_CYCLES = 600.0
 FILL_SHARE = 0.131  # of a chunk's loading, before the first products
 HAND_ON_CYCLES = 1380.0
 COLLECT_CYCLES = 138.0  # for each block that helps with a tile
@@ -66,6 +67,7 @@ TILE_SHARPNESS = 2.31
 MEMORY_SHARPNESS = 2.37
 NARROW_ROW_BYTES = 617.0  # what a request to the L2 cache costs beside its data
 NARROW_FILTER_BYTES = 239.0
+MULTICAST_SHARE = 0.6  # of the saving in requests to the L2 cache, which shows in the time
 L2_BUSY_SHARE = 0.203  # of the card; with more blocks loading, each gets less
 L2_BYTES = 1770.0  # a cycle, to one multiprocessor
 IDLE_SHARE = 0.41  # how far idle multiprocessors leave memory idle too
@@ -74,7 +76,7 @@ MEMORY_FACTOR = 0.946
 
 def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
     """For one tap and 32 bytes of channels: the time of the tensor cores, and that of feeding them."""
-    shape, products = tiling.shape, 2 * access.planes - 1
+    shape, products = tiling.shape, operands.products(access.planes)
     tensor = products * shape.channels * shape.pixels * 16 / access.target.tensor_fma_per_cycle
     if access.kernel == "wgmma":
         reads = shape.channels * shape.pixels / 64 * (32 + 2048 / shape.team_pixels)
@@ -151,7 +153,7 @@ def _thread_cycles(layout: Layout) -> float:
     if config.loader == REWRITING:
         return config.shape.pieces * round_up(layout.tasks, 4) * transforming + RAW_STAGE_CYCLES
     accesses = layout.task_loads + config.pixel_run * access.planes
-    splitting = SPLIT_LOAD_CYCLES * (access.planes - 1) * config.pixel_run * access.unit_channels + transforming
+    splitting = SPLIT_LOAD_CYCLES * access.splits * config.pixel_run * access.unit_channels + transforming
     if config.loader == TRANSPOSING:
         units = config.shape.pieces * config.row_bytes // 16
         return units * (RAW_STAGE_CYCLES / layout.raw_units + layout.tasks * (accesses * TRANSPOSE_CYCLES + splitting))
@@ -197,10 +199,10 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     )
     busy *= 1 + BUSY_LOADERS_FACTOR * (config.producer_warps == 8 and config.loader == TRANSPOSING)
     sharing = max(layout.consumer_threads // 128, 1)
-    alone = depth * max(tensor / sharing, PRODUCT_LATENCY * (2 * access.planes - 1))
+    alone = depth * max(tensor / sharing, PRODUCT_LATENCY * operands.products(access.planes))
     return busy, alone + steps * (
         (STEP_CYCLES if access.kernel == "wgmma" else MMA_STEP_CYCLES)
-        + SPLIT_CYCLES * layout.thread_sums * (access.planes - 1)
+        + SPLIT_CYCLES * layout.thread_sums * access.splits
     )
 
 
@@ -241,9 +243,11 @@ def seconds(layout: Layout) -> float:
     steps = problem.taps // config.stage_taps
     nbytes = _input_bytes(access, tiling) * min(layout.chunk_channels, problem.in_channels)
     nbytes *= 1 + NARROW_ROW_BYTES / _input_row_bytes(layout)
-    nbytes += access.planes * problem.taps * layout.filter_rows * (config.row_bytes + NARROW_FILTER_BYTES)
+    nbytes /= config.input_sharers**MULTICAST_SHARE
+    filter_rows = access.planes * problem.taps * layout.filter_rows / config.filter_sharers**MULTICAST_SHARE
+    nbytes += filter_rows * (config.row_bytes + NARROW_FILTER_BYTES)
     traffic = nbytes * sharing * max(1, min(layout.blocks / target.multiprocessors, 1) / L2_BUSY_SHARE) / L2_BYTES
-    held = 1 + HELD_SHARE * (access.kernel == "wgmma" and access.planes == 1)
+    held = 1 + HELD_SHARE * (access.kernel == "wgmma" and not access.splits)
     ahead = min((config.filter_stages - held) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
     if config.loader == TRANSPOSING:
         ahead = min(
@@ -265,15 +269,16 @@ def seconds(layout: Layout) -> float:
             consuming, chunks * loading + storing + epilogue * (1 - HIDDEN_SHARE), sharpness=TILE_SHARPNESS
         )
 
-    cycles = ceil_div(tiling.tiles - layout.shared_tiles, layout.slots) * segment(layout.chunks)
+    cycles = ceil_div(layout.tiles - layout.shared_tiles, layout.slots) * segment(layout.chunks)
     if config.stream_k:
         record = 4 * config.shape.channels * config.shape.pixels * COLLECT_BYTE_CYCLES
         helpers = layout.chunks / layout.share
         cycles += segment(layout.share) + HAND_ON_CYCLES + record + helpers * (COLLECT_CYCLES + record)
     crowded = 2 * sharing * layout.shared_bytes > target.shared_bytes or sharing * layout.threads > 256
     start = START_CYCLES + CROWDED_CYCLES * crowded + FILL_SHARE * loading
+    start += CLUSTER_CYCLES * (config.cluster_blocks > 1)
     idle = (
-        (ceil_div(tiling.tiles, layout.slots) * sharing * target.multiprocessors / tiling.tiles)
+        (ceil_div(layout.tiles, layout.slots) * sharing * target.multiprocessors / tiling.tiles)
         if not config.stream_k
         else 1
     )

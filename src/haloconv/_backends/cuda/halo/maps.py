@@ -69,7 +69,7 @@ def _filter_map(layout: Layout) -> TensorMap:
 def _input_map(layout: Layout) -> TensorMap | None:
     access, config, problem = layout.access, layout.config, layout.access.problem
     (y, x), (rows, columns), groups = problem.axes, layout.tiling.halo, access.given.groups
-    rounds = (access.operand, access.planes) == ("tf32", 1) and not problem.transforms_input
+    rounds = access.operand == "tf32" and not problem.transforms_input
     dtype = "tf32" if rounds else problem.input.dtype
     if config.loader == TRANSPOSING:
         box = (layout.raw_units * access.unit_channels, *layout.tiling.raw_box)

@@ -121,6 +121,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_direct(const GRID_CONSTANT Params para
   const Line<ROW_LOADS> columns(p, 1, left * STRIDE(1) - int(p.pad_before[1]) - LEAD, LOAD_PIXELS);
   const int inputs = DEPTHWISE ? 1 : p.in_channels.value;
   const Index first_input = DEPTHWISE ? channel : params.group_filters.quotient(channel) * inputs;
+  admit_successor();
   wait_for_predecessor();
   stage_filters(p, block_channel);
   if (sample >= Index(p.batch) || channel >= Index(p.out_channels)) return;

@@ -54,7 +54,7 @@ struct BoxLoader : Boxes {
       const int i = n / ALL_PHASES, phase = n % ALL_PHASES;
       const Corner corner = {chunk * CHUNK_CHANNELS, y[i] + phase / PHASES(1), x[i] + phase % PHASES(1), sample[i],
                              group};
-      tensor_load(ring.stage() + i * PIECE_BYTES + phase * PHASE_SLOTS * ROW_BYTES, params.input_map, corner, barrier);
+      ring.copy(ring.stage() + i * PIECE_BYTES + phase * PHASE_SLOTS * ROW_BYTES, params.input_map, corner, barrier);
     }
   }
 };
@@ -81,8 +81,7 @@ struct SlabLoader {
 #pragma unroll
     for (int n = 0; n < PIECES * SLABS; n++) {
       const Corner corner = {starts[n].at[1], starts[n].at[0], chunk * CHUNK_CHANNELS, int(starts[n].sample), group};
-      tensor_load(ring.stage() + n / SLABS * PIECE_BYTES + n % SLABS * SLAB_BYTES, params.input_map, corner,
-                  ring.full());
+      ring.copy(ring.stage() + n / SLABS * PIECE_BYTES + n % SLABS * SLAB_BYTES, params.input_map, corner, ring.full());
     }
   }
 };
@@ -167,7 +166,7 @@ struct TransposingLoader : Boxes {
                        TASKS = ceil_div(RUNS, ARRIVALS);
   static constexpr int CHANNEL_BYTES = RAW_ROWS * RAW_COLUMNS * sizeof(Input);
   // Without a prologue, the engine has rounded to TF32 already.
-  using Raw = RawUnits<Pick<SAME<Operand, TF32> && PLANES == 1 && !HAS_PROLOGUE, TF32, Input>, INPUT_RUN, false>;
+  using Raw = RawUnits<Pick<SAME<Operand, TF32> && !HAS_PROLOGUE, TF32, Input>, INPUT_RUN, false>;
 
   int thread;
   RawRing raw = raw_ring();
@@ -181,7 +180,7 @@ struct TransposingLoader : Boxes {
       const int i = n / PARTS, channel = chunk * CHUNK_CHANNELS + n % PARTS * RAW_UNITS * UNIT_TERMS;
       raw.wait_until_empty();
       barrier_arrive_expecting(raw.full(), RAW_UNITS * UNIT_TERMS * CHANNEL_BYTES);
-      tensor_load(raw.stage(), params.input_map, {x[i] - LEAD, y[i], channel, sample[i], group}, raw.full());
+      raw.copy(raw.stage(), params.input_map, {x[i] - LEAD, y[i], channel, sample[i], group}, raw.full());
     }
   }
 
@@ -219,7 +218,7 @@ struct TransposingLoader : Boxes {
       }
     }
     sync_warp();
-    if (thread % 32 == 0) barrier_arrive(raw.empty());
+    raw.release(raw.empty(), thread % 32);
     raw.advance();
   }
 

@@ -50,6 +50,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_fma(const GRID_CONSTANT Params params)
   FilterLoader filters(p, group, tile_channel);
   PatchLoader patches(p, group, tile_pixel);
   Sums sums = {};
+  admit_successor();
   wait_for_predecessor();
   filters.fetch(p, 0);
   patches.fetch(p, 0);

@@ -23,6 +23,7 @@ KERNEL(THREADS, 1) haloconv_gather_moments(const GRID_CONSTANT Params p) {
   const bool exists = channel < p.channels;
   const Input* from =
       p.input + (sample * p.sample_stride + channel * p.channel_stride + part * p.part_pixels * p.pixel_stride);
+  admit_successor();
   wait_for_predecessor();
 
   Deviations mine[MY_CHANNELS];

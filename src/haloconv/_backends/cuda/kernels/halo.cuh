@@ -8,8 +8,6 @@
 #include "stream_k.cuh"
 #include "thread_loaders.cuh"
 
-// A loader can `seek` a tile and then `load` its chunks. Layout, padding and conversion end there.
-enum LoaderKind { COPY_ENGINE, REWRITING, TRANSPOSING, ASYNC_COPIES, REGISTERS };
 using HaloLoader = Pick<
     LOADER == COPY_ENGINE, EngineLoader,
     Pick<LOADER == REWRITING, RewritingLoader<Input>,
@@ -28,7 +26,12 @@ DEVICE void produce_filters(const Params& params, int thread) {
       }
     }
   }
+  ring.drain();
 }
+
+DEVICE void drain(TransposingLoader& loader) { loader.raw.drain(); }
+template <class Other>
+DEVICE void drain(Other&) {}
 
 DEVICE void produce_halos(const Params& params, int thread) {
   HaloRing ring = halo_ring();
@@ -42,6 +45,8 @@ DEVICE void produce_halos(const Params& params, int thread) {
     for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++, ring.advance())
       loader.load(params, chunk, ring);
   }
+  ring.drain();
+  if (thread == 0) drain(loader);
 }
 
 // Whether a step is still reading its stages when it returns. It has finished when the next one returns.
@@ -60,16 +65,18 @@ DEVICE void step(Sums& sums, const Tiling& tiling, u32 filter, u32 halo, int tap
   } else {
     // Tensor cores truncate their sums. So they make only short ones, which the FMA units add up with rounding.
     Sums part;
-    MainLoop::multiply(part, tiling, filter + FILTER_PLANE_BYTES, halo, tap, false);
-    MainLoop::multiply(part, tiling, filter, halo + HALO_BYTES / 2, tap, true);
-    MainLoop::commit();
-    MainLoop::wait<0>(part);
+    auto product = [&](Part of_filter, Part of_input, bool add) {
+      MainLoop::multiply(part, tiling, filter + of_filter * FILTER_PLANE_BYTES, halo + of_input * HALO_BYTES / PLANES,
+                         tap, add);
+    };
+    auto finish = [&] { MainLoop::commit(), MainLoop::wait<0>(part); };
+    product(MIDDLE, MIDDLE, false), product(LOW, HIGH, true), product(HIGH, LOW, true), finish();
+#pragma unroll
+    for (int i = 0; i < SUMS; i++) sum_at(part, i) *= 1 / PART_SCALE, pin_register(sum_at(part, i));
+    MainLoop::begin(), product(MIDDLE, HIGH, true), product(HIGH, MIDDLE, true), finish();
 #pragma unroll
     for (int i = 0; i < SUMS; i++) add_correction(sum_at(sums, i), sum_at(part, i));
-    MainLoop::begin();
-    MainLoop::multiply(part, tiling, filter, halo, tap, false);
-    MainLoop::commit();
-    MainLoop::wait<0>(part);
+    MainLoop::begin(), product(HIGH, HIGH, false), finish();
 #pragma unroll
     for (int i = 0; i < SUMS; i++) sum_at(sums, i) += sum_at(part, i);
   }
@@ -84,9 +91,9 @@ DEVICE void multiply(const Params& params, const Team& team, const Segment& segm
                                                                 : team.position() / 8 * OCTET_SLOTS * ROW_BYTES);
   u32 used_filter = 0, used_halo = 0;  // the `empty` barriers of stages that a step has yet to give back
   auto release = [&] {
-    const bool arrives = team.thread % 32 < RELEASING_LANES;
-    if (arrives && used_filter) barrier_arrive(used_filter);
-    if (arrives && used_halo) barrier_arrive(used_halo);
+    const u32 lane = u32(team.thread) % 32 / RELEASING_LANES;
+    if (used_filter) filters.release(used_filter, lane);
+    if (used_halo) halos.release(used_halo, lane);
     used_halo = 0;
   };
 #pragma unroll
@@ -123,6 +130,8 @@ DEVICE void consume(const Params& params, const Team& team) {
     multiply(params, team, segment, halos, filters, sums, [&] {
       if (finishes) epilogue.prefetch_residual(tile);
     });
+    // Any sooner, and the successor's blocks would crowd onto the few multiprocessors that have room by then.
+    if (!schedule.has_more(params.tiling)) admit_successor();
     if constexpr (STREAM_K) {
       if (!finishes) {
         hand_on(params, team, sums);
@@ -150,7 +159,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_halo(const GRID_CONSTANT Params params
       if constexpr (ENGINE_STORE) tensor_prefetch_map(params.output_map);
     }
   }
-  sync_block();
+  CLUSTER_BLOCKS > 1 ? sync_cluster() : sync_block();
 
   if (warp < CONSUMER_WARPS) {
     if constexpr (CONSUMER_REGISTERS > 0) claim_registers<CONSUMER_REGISTERS>();

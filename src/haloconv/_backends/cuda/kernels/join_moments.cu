@@ -44,6 +44,7 @@ KERNEL(THREADS, 1) haloconv_join_moments(const GRID_CONSTANT Params p) {
     }
     return block_sum(sum) / (float(p.pixels) * float(p.group_channels.value));
   };
+  admit_successor();
   wait_for_predecessor();
   const float origin = load_float(moments + 1);
   const float mean = origin + average([&](float count, float own, float) { return count * (own - origin); });

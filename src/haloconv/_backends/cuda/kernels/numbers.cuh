@@ -41,18 +41,30 @@ DEVICE float load_float(const T* from, bool wanted = true) {
   return widen<T>(load_global<sizeof(T)>(from, wanted));
 }
 
-// Float32 on tensor cores: x = high + low / LOW_SCALE, both TF32. The scale keeps `low` out of the subnormals, and is
-// the largest with which a product's correction cannot overflow unless the product does.
-constexpr float LOW_SCALE = 1024;
+// Float32 on tensor cores: x = high + (middle + low / PART_SCALE) / PART_SCALE exactly, and each part is a BFloat. The
+// scale keeps the parts out of the subnormals, and is the largest with which a product's correction cannot overflow
+// unless the product does. Of the nine products of parts, three are below float32's last place and are left out.
+constexpr float PART_SCALE = 128;
+enum Part { HIGH, MIDDLE, LOW };
 DEVICE bool is_finite(float x) { return fabsf(x) < as_float(0x7f800000); }
-DEVICE void split_float(float x, u32& high, u32& low) {
-  // Adds half of TF32's last place and cuts off. Unlike a conversion, that never takes a finite float to infinity.
-  high = as_bits(fma_toward_zero(as_float(as_bits(x) & 0xff800000), 1.0f / 2048, x)) & 0xffffe000;
-  low = as_bits((x - as_float(high)) * LOW_SCALE);  // an infinity's is NaN, which `add_correction` drops
+DEVICE void split_pair(const float (&x)[2], u32 (&parts)[3]) {
+  u32 high[2];
+  float rest[2];
+#pragma unroll
+  for (int i = 0; i < 2; i++) {
+    // Adds half of the last place and cuts off. Unlike a conversion, that never takes a finite float to infinity.
+    high[i] = as_bits(fma_toward_zero(as_float(as_bits(x[i]) & 0xff800000), 1.0f / 256, x[i])) & 0xffff0000;
+    rest[i] = (x[i] - as_float(high[i])) * PART_SCALE;  // an infinity's is NaN, which `add_correction` drops
+  }
+  parts[HIGH] = permute_bytes(high[0], high[1], 0x7632);
+  parts[MIDDLE] = round_pair<BFloat>(rest[0], rest[1]);
+#pragma unroll
+  for (int i = 0; i < 2; i++) rest[i] = (rest[i] - widen<BFloat>(Bits<4>{parts[MIDDLE]}, i)) * PART_SCALE;
+  parts[LOW] = round_pair<BFloat>(rest[0], rest[1]);
 }
 // Where an operand is infinite, the product of the high parts alone has the right infinity or NaN.
 DEVICE void add_correction(float& sum, float correction) {
-  if (is_finite(correction)) sum = fmaf(correction, 1 / LOW_SCALE, sum);
+  if (is_finite(correction)) sum = fmaf(correction, 1 / PART_SCALE, sum);
 }
 
 // Divides any non-negative Index with a multiplication and a shift. `params.py` derives the constants.

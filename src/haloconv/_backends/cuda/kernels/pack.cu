@@ -32,6 +32,7 @@ KERNEL(THREADS, 1) haloconv_pack(const GRID_CONSTANT Params params) {
   const int first_tap = task % (ALL_TAPS / THREAD_TAPS) * THREAD_TAPS;
   const Index channel = unit * UNIT_TERMS, channel_stride = p.weight_strides.channel;
   const Weight* from = p.weight + (filter * Index(p.weight_strides.outer) + channel * channel_stride);
+  admit_successor();
   wait_for_predecessor();
   if (!busy) return;
 

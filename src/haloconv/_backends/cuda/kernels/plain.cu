@@ -9,6 +9,7 @@ struct alignas(64) Params {
 KERNEL(THREADS, 1) haloconv_plain(const GRID_CONSTANT Params params) {
   const Problem& p = params.problem;
   const Index pixels = p.pixels, channels = p.out_channels;
+  admit_successor();
   wait_for_predecessor();
   const i64 outputs = p.pixels * p.out_channels * p.groups;
   for (i64 i = i64(block_index()) * THREADS + thread_index(); i < outputs; i += i64(block_count()) * THREADS) {

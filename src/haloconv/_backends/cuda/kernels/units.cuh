@@ -1,5 +1,5 @@
 // A unit is what the tensor cores read of one row at a time: 16 bytes of adjacent terms, as Operand.
-// With PLANES == 2 an operand is a float split into a high and a low TF32, and has a unit in each plane.
+// With PLANES == 3 an operand is a float split into three BFloat parts, and has a unit in each plane.
 #include "numbers.cuh"
 
 constexpr int UNIT_TERMS = 16 / sizeof(Operand);
@@ -17,8 +17,12 @@ DEVICE Unit unit_of(const float (&values)[UNIT_TERMS]) {
   if constexpr (PLANES == 1) return {narrow<Operand>(values)};
   Unit unit;
 #pragma unroll
-  for (int term = 0; term < UNIT_TERMS; term++)
-    split_float(values[term], unit.plane[0].word[term], unit.plane[PLANES - 1].word[term]);
+  for (int i = 0; i < UNIT_TERMS / 2; i++) {
+    u32 parts[3];
+    split_pair({values[2 * i], values[2 * i + 1]}, parts);
+#pragma unroll
+    for (int part = 0; part < PLANES; part++) unit.plane[part].word[i] = parts[part];
+  }
   return unit;
 }
 
@@ -56,7 +60,7 @@ struct RawUnits {
   }
 
   DEVICE Unit unit(int row = 0) const {
-    if constexpr (!SAME<T, Operand>) return unit(row, [](int, float value) { return value; });
+    if constexpr (!SAME<T, Operand> || PLANES > 1) return unit(row, [](int, float value) { return value; });
     Unit result;  // elements only change places
 #pragma unroll
     for (int i = 0; i < 4; i++) {

@@ -3,7 +3,7 @@
 //
 // A sum does not mind the order of its terms, nor a tile that of its rows and columns. So lane 4 g + t takes 16
 // adjacent bytes of terms, adjacent channels for its rows, and PIXEL_GROUP adjacent pixels for its column g of as many
-// fragments.
+// fragments. Only the first STEP_LANES of the four lanes t have terms.
 #include "matrices.cuh"
 #include "register_epilogue.cuh"
 #include "units.cuh"
@@ -13,7 +13,7 @@ struct alignas(64) Params {
   Divisor channel_tiles, groups;
 };
 
-constexpr int STEP_TERMS = 4 * UNIT_TERMS, PIXEL_LOAD = INPUT_ALONG_TERMS ? 1 : INPUT_RUN;
+constexpr int STEP_TERMS = STEP_LANES * UNIT_TERMS, PIXEL_LOAD = INPUT_ALONG_TERMS ? 1 : INPUT_RUN;
 using RawFilter = RawUnits<Weight, FILTER_RUN, true>;
 using RawPatch = RawUnits<Input, INPUT_RUN, INPUT_ALONG_TERMS, PLANE_SKEW>;
 using Sums = float[OCTETS][FRAGMENTS][4];
@@ -53,7 +53,7 @@ struct Step {
                    column.word[w + 1]);
   }
 
-  DEVICE void multiply(Sums& sums, Sums& corrections) const {
+  DEVICE void multiply(Sums& sums) const {
     Unit rows[2 * FRAGMENTS];
 #pragma unroll
     for (int i = 0; i < 2 * FRAGMENTS; i++) rows[i] = filters[i].unit();
@@ -62,16 +62,21 @@ struct Step {
       const Unit column = patches[j / PIXEL_LOAD].unit(j % PIXEL_LOAD);
 #pragma unroll
       for (int i = 0; i < FRAGMENTS; i++) {
-        const Unit &top = rows[2 * i], &bottom = rows[2 * i + 1];
+        auto add = [&](float* sum, Part of_filter, Part of_input) {
+          product(sum, rows[2 * i].plane[of_filter], rows[2 * i + 1].plane[of_filter], column.plane[of_input]);
+        };
         if constexpr (PLANES == 1) {
-          product(sums[j][i], top.plane[0], bottom.plane[0], column.plane[0]);
+          add(sums[j][i], HIGH, HIGH);
         } else {  // tensor cores truncate, so their main sums stay short
-          float part[4] = {};
-          product(part, top.plane[0], bottom.plane[0], column.plane[0]);
-          product(corrections[j][i], top.plane[PLANES - 1], bottom.plane[PLANES - 1], column.plane[0]);
-          product(corrections[j][i], top.plane[0], bottom.plane[0], column.plane[PLANES - 1]);
+          float first[4] = {}, second[4] = {}, third[4] = {};
+          add(first, HIGH, HIGH);
+          add(second, MIDDLE, HIGH), add(second, HIGH, MIDDLE);
+          add(third, MIDDLE, MIDDLE), add(third, LOW, HIGH), add(third, HIGH, LOW);
 #pragma unroll
-          for (int e = 0; e < 4; e++) sums[j][i][e] += part[e];
+          for (int e = 0; e < 4; e++) {
+            add_correction(first[e], fmaf(third[e], 1 / PART_SCALE, second[e]));
+            sums[j][i][e] += first[e];
+          }
         }
       }
     }
@@ -112,7 +117,7 @@ DEVICE void store_tile(const Problem& p, const Sums& sums, int warp, Index group
 
 KERNEL(32 * WARPS, 1) haloconv_warp(const GRID_CONSTANT Params params) {
   const Problem& p = params.problem;
-  const int warp = warp_uniform(thread_index() / 32), g = thread_index() % 32 / 4;
+  const int warp = warp_uniform(thread_index() / 32), g = thread_index() % 32 / 4, t = u32(thread_index()) % 4;
   // Neighbouring warps take tiles whose input shares cache lines: other channels of the same pixels, and other groups.
   Index rest = Index(block_index()) * (WARPS / SPLIT) + warp / SPLIT;
   const Index channel = params.channel_tiles.peel(rest) * 16 * FRAGMENTS + g * 2 * FRAGMENTS;
@@ -129,26 +134,28 @@ KERNEL(32 * WARPS, 1) haloconv_warp(const GRID_CONSTANT Params params) {
     patch_rows[j / PIXEL_LOAD] = PatchRow::at(p, group, pixel, PIXEL_LOAD);
   }
 
-  Sums sums = {}, corrections = {};
+  Sums sums = {};
   const Index terms = has_tile ? Index(p.terms) : 0;
+  admit_successor();
   wait_for_predecessor();
 #pragma unroll 1
   for (Index first = warp % SPLIT * STEP_TERMS; first < terms; first += BATCH_STEPS * SPLIT * STEP_TERMS) {
     Step steps[BATCH_STEPS];
 #pragma unroll
     for (int s = 0; s < BATCH_STEPS; s++)
-      steps[s].fetch(p, filter_rows, patch_rows, first + s * SPLIT * STEP_TERMS + thread_index() % 4 * UNIT_TERMS);
+      steps[s].fetch(p, filter_rows, patch_rows,
+                     t < STEP_LANES ? first + s * SPLIT * STEP_TERMS + t * UNIT_TERMS : terms);
 #pragma unroll
-    for (int s = 0; s < BATCH_STEPS; s++) steps[s].multiply(sums, corrections);
+    for (int s = 0; s < BATCH_STEPS; s++) steps[s].multiply(sums);
   }
 
+  if constexpr (SPLIT > 1) {
 #pragma unroll
-  for (int n = 0; n < OCTETS * FRAGMENTS; n++) {
-    const int j = n / FRAGMENTS, i = n % FRAGMENTS;
-#pragma unroll
-    for (int e = 0; PLANES == 2 && e < 4; e++) add_correction(sums[j][i][e], corrections[j][i][e]);
-    if constexpr (SPLIT > 1) store_shared<16>(partial_at(warp, j, i), narrow<float>(sums[j][i]));
+    for (int n = 0; n < OCTETS * FRAGMENTS; n++) {
+      const int j = n / FRAGMENTS, i = n % FRAGMENTS;
+      store_shared<16>(partial_at(warp, j, i), narrow<float>(sums[j][i]));
+    }
+    sync_block();
   }
-  if constexpr (SPLIT > 1) sync_block();
   if (has_tile) store_tile(p, sums, warp, group, channel, tile_pixel);
 }
