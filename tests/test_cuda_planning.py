@@ -157,26 +157,6 @@ def test_flat_pieces_of_a_pointwise_layer_go_by_the_copy_engine(width):
         runner.check(case, choice, ["integers"])
 
 
-CLUSTERED = {
-    "boxes": Case(batch=3, channels=72, filters=512, sizes=(8, 32), padding=1, mode="fp16", input=LAST, weight=LAST),
-    "slabs": Case(batch=3, channels=264, filters=506, sizes=(1, 128), taps=(1, 1), mode="fp16", residual=FIRST),
-    "transposed": Case(batch=3, channels=136, filters=512, sizes=(1, 100), taps=(1, 1), mode="tf32"),
-}
-
-
-@pytest.mark.parametrize("name", CLUSTERED)
-@pytest.mark.parametrize("place", [Emulator, pytest.param(Gpu, marks=pytest.mark.gpu)])
-def test_the_blocks_of_a_cluster_share_their_loads(place, name):
-    case, runner = CLUSTERED[name], place(multiprocessors=10)
-    if runner.why_not(case, "wgmma"):
-        pytest.skip("needs Hopper")
-    by_sharers = {(c.config.input_sharers, c.config.filter_sharers): c for c in runner.choices(case, "wgmma")[::-1]}
-    del by_sharers[1, 1]
-    assert {(2, 1), (1, 2)} <= set(by_sharers)
-    for choice in by_sharers.values():
-        runner.check(case, choice, ["integers"])
-
-
 @pytest.mark.parametrize("kernel", ["wgmma", "mma", "warp"])
 @pytest.mark.parametrize("place", [Emulator, pytest.param(Gpu, marks=pytest.mark.gpu)])
 def test_split_float32_keeps_every_bit_of_its_operands(place, kernel):

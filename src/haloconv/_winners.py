@@ -38,6 +38,7 @@ def key_for(problem: Problem) -> str:
             *["batch_invariant"] * problem.batch_invariant,
             *["prologue"] * problem.transforms_input,
             *["upsample"] * problem.upsamples,
+            *["moments"] * problem.wants_moments,
         ]
     )
 

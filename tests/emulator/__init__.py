@@ -39,8 +39,6 @@ def _numbers(*values: int) -> bytes:
 def _check_limits(launch: Launch, target: Target, pointers: Mapping[str, Pointer]) -> None:
     limits = {
         "blocks": (launch.blocks, 1, 2**31 - 1),
-        "blocks in a cluster": (launch.cluster_blocks, 1, 8 if target.capability >= 90 else 1),
-        "blocks past its last whole cluster": (launch.blocks % launch.cluster_blocks, 0, 0),
         "threads": (launch.threads, 1, 1024),
         "bytes of shared memory": (launch.shared_bytes, 0, target.shared_bytes),
         "bytes of parameter": (len(launch.blank_parameter), 0, 4096),
@@ -63,8 +61,7 @@ def run(launch: Launch, target: Target, writable: tuple[str, ...] = _WRITABLE, *
     fields = {MAP_BYTES * i: map.pointer for i, map in enumerate(launch.maps)}
     fields |= {launch.pointers_offset + 8 * POINTERS.index(name): name for name in pointers}
 
-    grid = launch.blocks, launch.cluster_blocks, launch.threads, launch.shared_bytes
-    job = [_numbers(target.capability, *grid, len(parameter)), parameter]
+    job = [_numbers(target.capability, launch.blocks, launch.threads, launch.shared_bytes, len(parameter)), parameter]
     job.append(_numbers(len(buffers)))
     for name, memory in buffers.values():
         job += _numbers(len(name)), name.encode()

@@ -25,7 +25,6 @@ std::map<u32, Barrier> barriers;
 
 Barrier& barrier_at(u32 address) {
   auto found = barriers.find(address);
-  if (has_ended(address >> 24)) fail("uses a barrier of the block of rank %d, which has ended", address >> 24);
   if (found == barriers.end()) fail("no barrier was initialised at offset %d", int(address - SHARED_BASE));
   return found->second;
 }
@@ -83,12 +82,11 @@ std::string describe_barriers() {
   return text;
 }
 
-void finish_barriers(int rank) {
-  const auto first = barriers.lower_bound(in_block(0, rank)), end = barriers.lower_bound(in_block(0, rank + 1));
-  for (auto each = first; each != end; each++)
-    if (!each->second.deliveries.empty())
-      fail("the block ends before the copies that complete at the barrier at offset %u", each->first - SHARED_BASE);
-  barriers.erase(first, end);
+void finish_barriers() {
+  for (auto& [address, barrier] : barriers)
+    if (!barrier.deliveries.empty())
+      fail("the block ends before the copies that complete at the barrier at offset %u", address - SHARED_BASE);
+  barriers.clear();
 }
 
 }  // namespace emulator

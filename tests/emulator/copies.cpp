@@ -113,7 +113,7 @@ std::vector<Groups<Store>> stores;
 
 template <class T>
 T& of_this_thread(std::vector<T>& all) {
-  if (all.empty()) all.resize((job.cluster_blocks - 1) * MOST_THREADS + job.threads);
+  if (all.empty()) all.resize(job.threads);
   return all[position.thread];
 }
 

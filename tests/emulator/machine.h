@@ -1,6 +1,6 @@
 // What the runtime's files share among themselves.
 //
-// Clusters run one after another, and their threads are coroutines that run until they must wait. The schedule is
+// Blocks run one after another, and a block's threads are coroutines that run until they must wait. The schedule is
 // the least forgiving one: a woken thread runs first, so warps get as far ahead of each other as the barriers allow,
 // and an asynchronous operation poisons its destination at once but takes effect only when something waits for it.
 
@@ -14,7 +14,7 @@
 
 namespace emulator {
 
-constexpr int WARP = 32, WARPGROUP = 128, CLUSTER_THREADS = 8 * MOST_THREADS;
+constexpr int WARP = 32, WARPGROUP = 128, MOST_THREADS = 1024;
 constexpr unsigned char POISON = 0xff;  // a NaN in every type
 
 // ---- main.cpp
@@ -28,7 +28,7 @@ struct Buffer {
 
 struct Job {
   Entry entry;
-  int capability, threads, cluster_blocks;
+  int capability, threads;
   u32 shared_bytes;
   char* parameter;
   std::vector<Buffer> buffers;
@@ -45,7 +45,7 @@ void wake(Waiters& waiters);
 // Lets the threads that were just woken run before this one goes on.
 void wake_and_yield(Waiters& waiters);
 
-// Waits for the other living threads of a warp, warpgroup, block or cluster; `size` says which. The last to come calls
+// Waits for the other living threads of a warp, warpgroup or block; `size` says which. The last to come calls
 // `perform` with everyone's `operands`, which are null for threads that have exited.
 using Perform = void (*)(void* const* operands);
 void meet(int size, const char* what, void* operands = nullptr, Perform perform = nullptr, bool all = false);
@@ -54,8 +54,7 @@ inline void meet_all(int size, const char* what, void* operands, Perform perform
   meet(size, what, operands, perform, true);
 }
 
-void run_cluster();
-bool has_ended(int rank);
+void run_block();
 
 // Asynchronous operations in the order of their issue, in the groups that a commit closes and a wait counts.
 template <class Operation>
@@ -114,15 +113,15 @@ inline u32 swizzled(u32 address, u32 span) { return span ? address ^ (address >>
 
 // ---- barriers.cpp
 
-// Calls `land` once the cluster can do nothing else, then counts `arrivals` and `bytes` at the barrier.
+// Calls `land` once the block can do nothing else, then counts `arrivals` and `bytes` at the barrier.
 void deliver_later(u32 barrier, int arrivals, int bytes, std::function<void()> land);
 // Makes one delivery that some thread waits for; false if there is none.
 bool deliver_one();
 std::string describe_barriers();
 
-// ---- The end of a cluster: each fails if something is still in flight that must not be, and resets its state.
+// ---- The end of a block: each fails if something is still in flight that must not be, and resets its state.
 
-void finish_barriers(int rank);  // of one block
+void finish_barriers();
 void finish_copies();
 void finish_products();
 // The end of the grid, which is when the copy engine's stores reach global memory.

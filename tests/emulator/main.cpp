@@ -16,8 +16,8 @@ namespace emulator {
 Job job;
 
 void fail(const char* format, ...) {
-  fprintf(stderr, "block %d", position.first_block + position.rank());
-  if (position.thread >= 0) fprintf(stderr, ", thread %d", position.thread % MOST_THREADS);
+  fprintf(stderr, "block %d", position.block);
+  if (position.thread >= 0) fprintf(stderr, ", thread %d", position.thread);
   fputs(": ", stderr);
   va_list arguments;
   va_start(arguments, format);
@@ -50,7 +50,7 @@ char* read_allocation(u64 bytes, u64 skew) {
 }
 
 void read_job() {
-  job.capability = read_number(), position.blocks = read_number(), job.cluster_blocks = read_number();
+  job.capability = read_number(), position.blocks = read_number();
   job.threads = read_number(), job.shared_bytes = read_number();
   if (job.threads > job.entry.most_threads)
     fail("the launch has %d threads, but the kernel's bound is %d", job.threads, job.entry.most_threads);
@@ -84,7 +84,7 @@ int main(int, char** argv) {
   if (!library) fail("%s", dlerror());
   job.entry = *static_cast<Entry*>(dlsym(library, "emulator_entry"));
   read_job();
-  for (; position.first_block < position.blocks; position.first_block += job.cluster_blocks) run_cluster();
+  for (; position.block < position.blocks; position.block++) run_block();
   flush_tensor_stores();
   for (const Buffer& buffer : job.buffers)
     if (buffer.writable) fwrite(buffer.start, 1, buffer.bytes, stdout);

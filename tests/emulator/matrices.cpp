@@ -2,7 +2,6 @@
 //
 // In every fragment, lane 4 g + t holds parts of rows g and g + 8, and word t of each 16 bytes of such a row.
 
-#include <algorithm>
 #include <cmath>
 
 #include "machine.h"
@@ -64,8 +63,6 @@ struct Descriptor {
         stride((bits >> 32 & 0x3fff) << 4),
         span(bits >> 62 ? 256 >> (bits >> 62) : 0) {
     if (bits & ~0xc0003fff3fff3fffull) fail("the descriptor %016llx has a base offset or reserved bits", bits);
-    if (std::max({start, leading, stride}) > SHARED_BASE + job.shared_bytes)
-      fail("the descriptor %016llx leaves shared memory", bits);
   }
 
   // Chunk 0 or 1 of the depth of one row.
@@ -77,9 +74,7 @@ struct Descriptor {
     if (!span) return read(chunk * stride + k % 8 * 16 + k / 8 * leading);
     return read(chunk * 16 % span + chunk * 16 / span * leading + k % 8 * span + k / 8 * stride);
   }
-  const char* read(u32 offset) const {
-    return shared_to_read(in_block(swizzled(start + offset, span), position.rank()), 16, Proxy::async);
-  }
+  const char* read(u32 offset) const { return shared_to_read(swizzled(start + offset, span), 16, Proxy::async); }
 };
 
 struct ProductLane {
@@ -128,7 +123,7 @@ struct Product {
 struct TensorCore {
   bool fenced;
   Groups<Product> products;
-} tensor_cores[CLUSTER_THREADS / WARPGROUP];
+} tensor_cores[MOST_THREADS / WARPGROUP];
 
 TensorCore& this_warpgroup() { return tensor_cores[position.thread / WARPGROUP]; }
 

@@ -14,37 +14,27 @@ struct Cell {
   bool is_barrier;
 };
 
-struct SharedMemory {
-  std::vector<char> bytes;
-  std::vector<Cell> cells;
-};
-
-std::vector<SharedMemory> shared;  // by rank
-u32 fences;                        // by any thread: this finds a fence that is missing, but not one in the wrong thread
+std::vector<char> shared;
+std::vector<Cell> cells;
+u32 fences;  // by any thread: this finds a fence that is missing, but not one in the wrong thread
 bool predecessor_done;
 
 // Shared accesses are at most 16 bytes wide, so they cover the first cell and perhaps the next.
 Cell* check_shared(u32 address, int bytes, const char* verb) {
-  u32 offset = in_block(address, 0) - SHARED_BASE;
-  if (address >> 24 >= shared.size() || offset >= job.shared_bytes || offset + bytes > job.shared_bytes)
-    fail("%s %d bytes at offset %d of shared memory, which has %u", verb, bytes, int(address - SHARED_BASE),
-         job.shared_bytes);
+  u32 offset = address - SHARED_BASE;
+  if (offset >= shared.size() || offset + bytes > shared.size())
+    fail("%s %d bytes at offset %d of shared memory, which has %zu", verb, bytes, int(offset), shared.size());
   if (offset & (bytes - 1)) fail("%s %d bytes at the misaligned offset %u of shared memory", verb, bytes, offset);
-  Cell* cell = &shared[address >> 24].cells[offset / 8];
+  Cell* cell = &cells[offset / 8];
   if (cell[0].is_barrier || cell[bytes / 16].is_barrier) fail("%s a barrier's memory, at offset %u", verb, offset);
   return cell;
 }
 
-char* byte_at(u32 address) { return &shared[address >> 24].bytes[in_block(address, 0) - SHARED_BASE]; }
-
 }  // namespace
 
 void reset_memory() {
-  shared.resize(job.cluster_blocks);
-  for (SharedMemory& memory : shared) {
-    memory.bytes.assign(job.shared_bytes, POISON);
-    memory.cells.assign(job.shared_bytes / 8 + 1, {});
-  }
+  shared.assign(job.shared_bytes, POISON);
+  cells.assign(job.shared_bytes / 8 + 1, {});
   fences = 1;
   predecessor_done = job.capability < 90;
 }
@@ -77,12 +67,12 @@ const char* shared_to_read(u32 address, int bytes, Proxy proxy) {
   const Cell* cell = check_shared(address, bytes, "reads");
   if (proxy == Proxy::async && std::max(cell[0].fences_before_store, cell[bytes / 16].fences_before_store) == fences)
     fail("no fence_async_proxy since the store to offset %u of shared memory", address - SHARED_BASE);
-  return byte_at(address);
+  return &shared[address - SHARED_BASE];
 }
 
 char* shared_to_write(u32 address, int bytes) {
   check_shared(address, bytes, "writes");
-  return byte_at(address);
+  return &shared[address - SHARED_BASE];
 }
 
 void reserve_for_barrier(u32 address) { check_shared(address, 8, "initialises")->is_barrier = true; }
@@ -102,7 +92,7 @@ void load_shared(void* value, u32 from, int bytes) { copy_word(value, shared_to_
 void store_shared(u32 to, const void* value, int bytes) {
   Cell* cell = check_shared(to, bytes, "writes");
   cell[0].fences_before_store = cell[bytes / 16].fences_before_store = fences;
-  copy_word(byte_at(to), value, bytes);
+  copy_word(&shared[to - SHARED_BASE], value, bytes);
 }
 
 void wait_until_published(const u64* flag, u64 token) {

@@ -51,16 +51,15 @@ void call(void (*kernel)(Params), const void* parameter) {
 
 // ---- Threads and blocks.
 
-DEVICE int thread_index() { return emulator::position.thread % emulator::MOST_THREADS; }
-DEVICE int block_index() { return emulator::position.first_block + emulator::position.rank(); }
+DEVICE int thread_index() { return emulator::position.thread; }
+DEVICE int block_index() { return emulator::position.block; }
 DEVICE int block_count() { return emulator::position.blocks; }
 using emulator::shuffle;
 using emulator::sync_block;
 using emulator::sync_threads;
 using emulator::sync_warp;
 DEVICE int warp_uniform(int value) { return shuffle(value, 0); }
-using emulator::sync_cluster;
-DEVICE u32 shared_base() { return emulator::in_block(emulator::SHARED_BASE, emulator::position.rank()); }
+DEVICE u32 shared_base() { return emulator::SHARED_BASE; }
 using emulator::wait_for_predecessor;
 DEVICE void admit_successor() {}
 
@@ -179,10 +178,6 @@ DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
   emulator::needs(emulator::HOPPER);
   emulator::barrier_arrive(barrier, bytes);
 }
-DEVICE void barrier_arrive_at(u32 barrier, int rank) {
-  emulator::needs(emulator::HOPPER);
-  emulator::barrier_arrive(emulator::in_block(barrier, rank), 0);
-}
 DEVICE void barrier_arrive_after_copies(u32 barrier) {
   emulator::needs(emulator::AMPERE);
   emulator::barrier_arrive_after_copies(barrier);
@@ -202,11 +197,6 @@ DEVICE void tensor_prefetch_map(const TensorMap&) { emulator::needs(emulator::HO
 DEVICE void tensor_load(u32 to, const TensorMap& map, Corner c, u32 barrier) {
   emulator::needs(emulator::HOPPER);
   emulator::tensor_load(to, &map, c.at, barrier);
-}
-DEVICE void tensor_multicast(u32 to, const TensorMap& map, Corner c, u32 barrier, u16 ranks) {
-  for (int rank = 0; ranks >> rank; rank++) {
-    if (ranks >> rank & 1) tensor_load(emulator::in_block(to, rank), map, c, emulator::in_block(barrier, rank));
-  }
 }
 DEVICE void tensor_store(const TensorMap& map, Corner c, u32 from) {
   emulator::needs(emulator::HOPPER);

@@ -16,11 +16,8 @@ struct Entry {
   int most_threads, resident_blocks;
 };
 
-// Threads are numbered through a cluster, as if each of its blocks had MOST_THREADS.
-constexpr int MOST_THREADS = 1024;
 struct Position {
-  int thread, first_block, blocks;
-  int rank() const { return thread < 0 ? 0 : thread / MOST_THREADS; }
+  int thread, block, blocks;
 };
 extern Position position;
 
@@ -29,7 +26,6 @@ void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 // threads.cpp
 void sync_block();
-void sync_cluster();
 void sync_warp();
 void sync_threads(int name, int count);
 u32 shuffle(u32 value, int lane);
@@ -37,7 +33,6 @@ void set_registers(int count, bool more);
 
 // memory.cpp
 constexpr u32 SHARED_BASE = 1024;
-inline u32 in_block(u32 address, int rank) { return (address & 0xffffff) | rank << 24; }
 void wait_for_predecessor();
 void load_global(void* value, const void* from, int bytes);
 void store_global(void* to, const void* value, int bytes);

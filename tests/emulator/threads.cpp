@@ -1,4 +1,4 @@
-// A cluster's threads as coroutines, and the instructions at which they meet.
+// A block's threads as coroutines, and the instructions at which they meet.
 
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -43,20 +43,15 @@ struct NamedBarrier {
 };
 
 Context scheduler = {{}, true};
-Thread threads[CLUSTER_THREADS];
-void* operands_of[CLUSTER_THREADS];
+Thread threads[MOST_THREADS];
+void* operands_of[MOST_THREADS];
 std::vector<int> ready;  // a stack
 
-struct Block {
-  Meeting warps[MOST_THREADS / WARP], warpgroups[MOST_THREADS / WARPGROUP], whole;
-  NamedBarrier named_barriers[NAMED_BARRIERS];
-  int registers[MOST_THREADS / WARPGROUP], free_registers;  // for each thread of a warpgroup
-  Waiters register_waiters;
-} blocks[CLUSTER_THREADS / MOST_THREADS];
-Meeting whole_cluster;
+Meeting warps[MOST_THREADS / WARP], warpgroups[MOST_THREADS / WARPGROUP], whole_block;
+NamedBarrier named_barriers[NAMED_BARRIERS];
 
-Block& this_block() { return blocks[position.rank()]; }
-int& registers_held() { return this_block().registers[position.thread % MOST_THREADS / WARPGROUP]; }
+int registers[MOST_THREADS / WARPGROUP], free_registers;  // for each thread of a warpgroup
+Waiters register_waiters;
 
 void thread_main();
 
@@ -81,25 +76,21 @@ void thread_main();
 }
 
 Meeting& meeting_of(int size) {
-  const int i = position.thread % MOST_THREADS / size;
-  Block& block = this_block();
-  return size == WARP           ? block.warps[i]
-         : size == WARPGROUP    ? block.warpgroups[i]
-         : size == MOST_THREADS ? block.whole
-                                : whole_cluster;
+  return size == WARP        ? warps[position.thread / WARP]
+         : size == WARPGROUP ? warpgroups[position.thread / WARPGROUP]
+                             : whole_block;
 }
 
-// One coroutine is the same thread of every cluster.
+// One coroutine is the same thread of every block.
 void thread_main() {
   for (Thread& self = threads[position.thread];; switch_from(self.context)) {
     job.entry.call(job.parameter);
     self.alive = false;
     operands_of[position.thread] = nullptr;
-    for (int size : {WARP, WARPGROUP, MOST_THREADS, CLUSTER_THREADS}) {
+    for (int size : {WARP, WARPGROUP, MOST_THREADS}) {
       Meeting& meeting = meeting_of(size);
       if (--meeting.alive == meeting.arrived) wake(meeting.waiters);
     }
-    if (has_ended(position.rank())) finish_barriers(position.rank());
   }
 }
 
@@ -111,11 +102,9 @@ void report_deadlock() {
            (thread.detail < 0 ? "" : " " + std::to_string(thread.detail));
   };
   std::string report;
-  for (int base = 0; base < job.cluster_blocks * MOST_THREADS; base += MOST_THREADS) {
-    for (int first = 0, end = 1; first < job.threads; first = end++) {
-      while (end < job.threads && state(base + end) == state(base + first)) end++;
-      report += "\n  threads " + std::to_string(first) + "-" + std::to_string(end - 1) + ": " + state(base + first);
-    }
+  for (int first = 0, end = 1; first < job.threads; first = end++) {
+    while (end < job.threads && state(end) == state(first)) end++;
+    report += "\n  threads " + std::to_string(first) + "-" + std::to_string(end - 1) + ": " + state(first);
   }
   fail("deadlock:%s%s", report.c_str(), describe_barriers().c_str());
 }
@@ -160,50 +149,42 @@ void meet(int size, const char* what, void* operands, Perform perform, bool all)
   }
 }
 
-bool has_ended(int rank) { return !blocks[rank].whole.alive; }
-
-void run_cluster() {
+void run_block() {
   auto open = [](Meeting* meetings, int size) {
     for (int first = 0; first < job.threads; first += size)
       meetings[first / size].alive = std::min(size, job.threads - first);
   };
+  open(warps, WARP), open(warpgroups, WARPGROUP), open(&whole_block, MOST_THREADS);
   int per_thread = std::min(256, REGISTER_FILE / job.entry.most_threads / job.entry.resident_blocks / 8 * 8);
+  std::fill(std::begin(registers), std::end(registers), per_thread);
+  free_registers = 0;
   reset_memory();
-  whole_cluster.alive = job.cluster_blocks * job.threads;
-  for (int rank = 0; rank < job.cluster_blocks; rank++) {
-    Block& block = blocks[rank];
-    open(block.warps, WARP), open(block.warpgroups, WARPGROUP), open(&block.whole, MOST_THREADS);
-    std::fill(std::begin(block.registers), std::end(block.registers), per_thread);
-    block.free_registers = 0;
-    const bool backwards = (position.first_block + rank) % 2;  // odd blocks start from their last thread
-    for (int i = 0; i < job.threads; i++) {
-      threads[rank * MOST_THREADS + i].alive = true;
-      ready.push_back(rank * MOST_THREADS + (backwards ? i : job.threads - 1 - i));
-    }
+  for (int i = 0; i < job.threads; i++) {
+    threads[i].alive = true;
+    ready.push_back(position.block % 2 ? i : job.threads - 1 - i);  // odd blocks start from their last thread
   }
   do {
     if (!ready.empty()) switch_from(scheduler);
     position.thread = -1;
   } while (deliver_one());
-  if (whole_cluster.alive) report_deadlock();
-  finish_copies(), finish_products();
+  if (whole_block.alive) report_deadlock();
+  finish_barriers(), finish_copies(), finish_products();
 }
 
 void sync_block() { meet(MOST_THREADS, "sync_block"); }
-void sync_cluster() { meet(CLUSTER_THREADS, "sync_cluster"); }
 void sync_warp() { meet(WARP, "sync_warp"); }
 
 // A warp counts as 32 threads, however many of them have exited.
 void sync_threads(int name, int count) {
   if (name < 0 || name >= NAMED_BARRIERS || count <= 0 || count % WARP) fail("sync_threads(%d, %d)", name, count);
   int arguments[] = {name, count};
-  std::string& what = this_block().named_barriers[name].what;
+  std::string& what = named_barriers[name].what;
   if (what.empty()) what = "sync_threads " + std::to_string(name);
   meet(WARP, what.c_str(), arguments, [](void* const* lanes) {
     const int* mine = static_cast<int*>(lanes[position.thread % WARP]);
     for (int lane = 0; lane < WARP; lane++)
       if (lanes[lane] && memcmp(lanes[lane], mine, 2 * sizeof(int))) fail("a warp's lanes disagree on sync_threads");
-    NamedBarrier& barrier = this_block().named_barriers[mine[0]];
+    NamedBarrier& barrier = named_barriers[mine[0]];
     if (barrier.arrived && barrier.count != mine[1])
       fail("sync_threads(%d, %d), where others count %d", mine[0], mine[1], barrier.count);
     barrier.count = mine[1];
@@ -230,16 +211,15 @@ u32 shuffle(u32 value, int lane) {
 
 // The block starts with all the registers that its launch bounds allow, and a claim waits for others' releases.
 void set_registers(int count, bool more) {
-  int held = registers_held();
+  int held = registers[position.thread / WARPGROUP];
   if (count % 8 || count < 24 || count > 256 || (more ? count < held : count > held))
     fail("cannot %s from %d registers to %d", more ? "go up" : "go down", held, count);
   meet_all(WARPGROUP, "a change of registers", &count, [](void* const* counts) {
-    int wanted = *static_cast<int*>(counts[0]), &held = registers_held();
-    Block& block = this_block();
-    while (wanted - held > block.free_registers) sleep_on(block.register_waiters, "claim_registers", wanted);
-    block.free_registers -= wanted - held;
+    int wanted = *static_cast<int*>(counts[0]), &held = registers[position.thread / WARPGROUP];
+    while (wanted - held > free_registers) sleep_on(register_waiters, "claim_registers", wanted);
+    free_registers -= wanted - held;
     held = wanted;
-    wake(block.register_waiters);
+    wake(register_waiters);
   });
 }
 

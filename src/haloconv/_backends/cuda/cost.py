@@ -1,7 +1,7 @@
 """The parts of the cost models that all families share.
 
 A model counts what a kernel does: instructions, cache lines, bytes, and latencies that follow one another. Its
-constants, in cycles unless named otherwise, were fitted to timings on an H100; docs/architecture.md has the method.
+constants, in cycles unless named otherwise, were fitted to timings on an H200; docs/architecture.md has the method.
 """
 
 from haloconv._backends.cuda import geometry
@@ -23,10 +23,14 @@ def overlapped(*times: float, sharpness: float = 4) -> float:
     return float(sum(time**sharpness for time in times) ** (1 / sharpness))
 
 
+def cached_share(problem: Problem, target: Target) -> float:
+    """Of the arrays, which stays in the L2 cache from one layer to the next."""
+    return float(1 / (1 + (problem.least_bytes / (L2_SHARE * target.l2_bytes)) ** 6))
+
+
 def memory_cycles(problem: Problem, target: Target) -> float:
     """The floor that one pass over the arrays sets."""
-    nbytes = problem.least_bytes
-    cached = 1 / (1 + (nbytes / (L2_SHARE * target.l2_bytes)) ** 6)
+    nbytes, cached = problem.least_bytes, cached_share(problem, target)
     return (
         nbytes
         * (cached / CACHED_SHARE + (1 - cached) / MEMORY_SHARE)

@@ -22,19 +22,20 @@ _MOST_REGISTERS = 200
 _PREFETCH_REGISTERS = 32
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 1.38  # for an instruction
-FEW_WARPS_CYCLES = 0.146  # more, with one warp to a scheduler
-LOAD_INSTRUCTIONS = 7.25
-SETUP_INSTRUCTIONS = 27.5
-STAGING_INSTRUCTIONS = 63.8  # to bring one weight to shared memory
-LINE_CYCLES = 0.14  # for each cache line that a load touches
-STAGING_LATENCY = 1160.0
-STEP_LATENCY = 1230.0
-ALONE_CYCLES = 1.48  # for an instruction of a warp that waits on nothing but itself
-SHARPNESS = 3.85
-MEMORY_FACTOR = 1.22
-L2_FACTOR = 0.925
-STORE_FACTOR = 2.12
+ISSUE_CYCLES = 1.24  # for an instruction
+FEW_WARPS_CYCLES = 0.0731  # more, with one warp to a scheduler
+LOAD_INSTRUCTIONS = 5.69
+SETUP_INSTRUCTIONS = 6.01
+STAGING_INSTRUCTIONS = 54.0  # to bring one weight to shared memory
+LINE_CYCLES = 0.359  # for each cache line that a load touches
+STAGING_LATENCY = 42.8
+STEP_LATENCY = 387.0
+ALONE_CYCLES = 1.59  # for an instruction of a warp that waits on nothing but itself
+FIXED_CYCLES = 1760.0
+SHARPNESS = 1.77
+MEMORY_FACTOR = 0.672
+L2_FACTOR = 0.404
+STORE_FACTOR = 0.967
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ class DirectChoice(CudaChoice[DirectConfig]):
             passes * problem.input.size * item_bytes / target.multiprocessors, target, self._grid[3]
         )
         times = (issue, latency, cache, traffic * L2_FACTOR, cost.memory_cycles(problem, target) * MEMORY_FACTOR)
-        return cost.seconds(cost.overlapped(*times, sharpness=SHARPNESS), target)
+        return cost.seconds(FIXED_CYCLES + cost.overlapped(*times, sharpness=SHARPNESS), target)
 
     def _describe_launch(self) -> Launch:
         problem, config = self.problem, self.config

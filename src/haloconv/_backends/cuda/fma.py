@@ -47,15 +47,17 @@ _CONFIGS = (
 )
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 0.888  # for an instruction
-GATHER_INSTRUCTIONS = 18.6  # for an element of a patch
-SETUP_INSTRUCTIONS = 190.0
-STEP_LATENCY = 339.0
-ALONE_CYCLES = 0.884  # for an instruction of a warp that waits on nothing but itself
-SCALAR_STORE_FACTOR = 0.5  # more, and hidden by nothing, for stores of one element
-STORE_FACTOR = 0.728
-SHARPNESS = 1.31
-SCATTERED_CYCLES = 1.09  # for an element that has a cache line to itself
+ISSUE_CYCLES = 1.25  # for an instruction
+GATHER_INSTRUCTIONS = 13.8  # for an element of a patch
+SETUP_INSTRUCTIONS = 23.1
+STEP_LATENCY = 43.9
+ALONE_CYCLES = 1.12  # for an instruction of a warp that waits on nothing but itself
+SCALAR_STORE_FACTOR = 0.731  # more, and hidden by nothing, for stores of one element
+STORE_FACTOR = 0.0831
+FIXED_CYCLES = 62.8
+WINDOW_FACTOR = 0.219  # more for a gather through a window
+SHARPNESS = 1.5
+SCATTERED_CYCLES = 0.683  # for an element that has a cache line to itself
 
 
 class FmaChoice(CudaChoice[FmaConfig]):
@@ -75,6 +77,7 @@ class FmaChoice(CudaChoice[FmaConfig]):
         depth = steps * config.terms
         reads = 4 * (config.channel_quads + config.pixel_quads)
         gather = GATHER_INSTRUCTIONS * (config.pixels + config.channels / 3) / config.threads
+        gather *= 1 + WINDOW_FACTOR * (problem.taps > 1)
         gather += cost.prologue_instructions(problem) * config.pixels / config.threads
         thread = depth * (config.thread_outputs + reads + gather) + 6 * config.thread_outputs + SETUP_INSTRUCTIONS
         issue = blocks * config.threads * thread / target.fma_per_cycle * ISSUE_CYCLES
@@ -86,7 +89,7 @@ class FmaChoice(CudaChoice[FmaConfig]):
         if geometry.is_channels_last(problem.input):
             cache += blocks * config.pixels * problem.terms / min(problem.in_channels, 16) * SCATTERED_CYCLES
         busy = cost.overlapped(issue, latency, cache, cost.memory_cycles(problem, target), sharpness=SHARPNESS)
-        return cost.seconds(busy + storing * (run == 1) * SCALAR_STORE_FACTOR, target)
+        return cost.seconds(FIXED_CYCLES + busy + storing * (run == 1) * SCALAR_STORE_FACTOR, target)
 
     def _describe_launch(self) -> Launch:
         problem, config = self.problem, self.config

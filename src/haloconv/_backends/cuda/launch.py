@@ -33,7 +33,6 @@ class Launch:
     shared_bytes: int
     values: tuple[int, ...]
     maps: tuple[TensorMap, ...] = ()
-    cluster_blocks: int = 1
 
     @property
     def pointers_offset(self) -> int:

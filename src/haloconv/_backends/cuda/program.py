@@ -54,16 +54,6 @@ def _encode(view: TensorMap, address: int) -> bytes:
     return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 
 
-def _hopper_attributes(launch: Launch) -> list[Any]:
-    early, cluster = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
-    early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early.value.programmaticStreamSerializationAllowed = 1  # safe, as every kernel calls wait_for_predecessor()
-    cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    size = cluster.value.clusterDim
-    size.x, size.y, size.z = launch.cluster_blocks, 1, 1
-    return [early, cluster] if launch.cluster_blocks > 1 else [early]
-
-
 class Kernel:
     def __init__(self, launch: Launch, ordinal: int) -> None:
         self._launch, self._ordinal = launch, ordinal
@@ -92,9 +82,11 @@ class Kernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes = launch.shared_bytes
-        if driver.target(ordinal).capability >= 90:
-            config.attrs = attributes = _hopper_attributes(launch)
-            config.numAttrs = len(attributes)
+        if driver.target(ordinal).capability >= 90:  # safe, as every kernel calls wait_for_predecessor()
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
         handles = (ctypes.c_void_p(config.getPtr()), ctypes.c_void_p(int(self._function)))
         self._launch_now = functools.partial(_LAUNCH, *handles, ctypes.byref(self._parameter_list), None)
 

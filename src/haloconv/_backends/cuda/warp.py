@@ -16,25 +16,28 @@ from haloconv._problem import Axis, Problem, ceil_div, round_up
 _TILES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8))  # fragments, octets
 
 # The cost model's constants: see `cost.py`.
-LOAD_INSTRUCTIONS = 4.91
-WINDOW_INSTRUCTIONS = 1.41  # more for a load from a padded window
-TERM_INSTRUCTIONS = 1.47  # to take a term's number apart
-SPLIT_INSTRUCTIONS = 6.5  # to split a float32
-PRODUCT_INSTRUCTIONS = 1.22  # as many as issue while the tensor cores work on one
-SETUP_INSTRUCTIONS = 150.0
-LINE_CYCLES = 0.23  # for each cache line that a load touches
-CONFLICT_FACTOR = 0.15  # more for each pixel of a load that wants the same banks
-SCALAR_LINES = 1.08  # a load of one element from each line counts for so much of that
-LOAD_LATENCY = 603.0
-ALONE_CYCLES = 4.44  # for an instruction of a warp that waits on nothing but itself
-JOIN_CYCLES = 25.5  # to add a fragment of another warp
-BLOCK_CYCLES = 125.0
-SHARPNESS = 1.47
-STORE_FACTOR = 0.309
-L2_FACTOR = 0.864
-SCALAR_STORE_FACTOR = 0.3  # more, and hidden by nothing, for stores of one element
-REUSED_SHARE = 0.409  # of a patch's bytes that another tap has brought to the L1 cache
-FIXED_CYCLES = 1350.0
+LOAD_INSTRUCTIONS = 4.78
+WINDOW_INSTRUCTIONS = 0.528  # more for a load from a padded window
+TERM_INSTRUCTIONS = 2.56  # to take a term's number apart
+SPLIT_INSTRUCTIONS = 4.07  # to split a float32
+PRODUCT_INSTRUCTIONS = 3.45  # as many as issue while the tensor cores work on one
+SETUP_INSTRUCTIONS = 90.0
+LINE_CYCLES = 0.18  # for each cache line that a load touches
+CONFLICT_FACTOR = 0.261  # more for each pixel of a load that wants the same banks
+SCALAR_LINES = 0.566  # a load of one element from each line counts for so much of that
+LOAD_LATENCY = 469.0
+ALONE_CYCLES = 2.64  # for an instruction of a warp that waits on nothing but itself
+JOIN_CYCLES = 15.7  # to add a fragment of another warp
+BLOCK_CYCLES = 31.4
+SHARPNESS = 1.28
+STORE_FACTOR = 0.444
+MEMORY_FACTOR = 0.332
+L2_FACTOR = 0.52
+SCALAR_STORE_FACTOR = 0.146  # more, and hidden by nothing, for stores of one element
+REUSED_SHARE = 0.122  # of a patch's bytes that another tap has brought to the L1 cache
+SPREAD_CYCLES = 1700.0  # more, to start and end a block on every multiprocessor
+LOW_OCCUPANCY_WARPS = 20.8  # with so few resident, the cache is busy only half of the time
+FIXED_CYCLES = 157.0
 
 
 @dataclass(frozen=True)
@@ -176,6 +179,7 @@ class WarpChoice(CudaChoice[WarpConfig]):
         issue = (warps * (looping + SETUP_INSTRUCTIONS) + tiles * ending) / 4
         channels = min(channels, problem.out_channels)
         cache = warps * self._steps * self._step_lines() * LINE_CYCLES
+        cache *= 1 + LOW_OCCUPANCY_WARPS / (min(resident, blocks) * config.warps)
         storing = cost.store_cycles(problem, tiles * channels * pixels, run, held, (8, 4))
         cache += STORE_FACTOR * storing
         patch_bytes = pixels * problem.input.item_bytes * (REUSED_SHARE if problem.taps > 1 else 1)
@@ -183,9 +187,12 @@ class WarpChoice(CudaChoice[WarpConfig]):
         traffic = cost.l2_cycles(problem.terms * (tiles * patch_bytes + filter_bytes), target, self._blocks) * L2_FACTOR
         joining = JOIN_CYCLES * config.fragments * self._pixel_group * config.split * (config.split > 1)
         latency = ceil_div(blocks, resident) * (rounds * LOAD_LATENCY + (looping + ending) * ALONE_CYCLES + joining)
-        busy = cost.overlapped(issue, cache, traffic, latency, cost.memory_cycles(problem, target), sharpness=SHARPNESS)
+        busy = cost.overlapped(
+            issue, cache, traffic, latency, cost.memory_cycles(problem, target) * MEMORY_FACTOR, sharpness=SHARPNESS
+        )
+        fixed_cycles = FIXED_CYCLES + SPREAD_CYCLES * min(self._blocks / target.multiprocessors, 1)
         return cost.seconds(
-            busy + storing * (run == 1) * SCALAR_STORE_FACTOR + FIXED_CYCLES + blocks * BLOCK_CYCLES, target
+            busy + storing * (run == 1) * SCALAR_STORE_FACTOR + fixed_cycles + blocks * BLOCK_CYCLES, target
         )
 
     def explain(self) -> dict[str, str]:
@@ -207,6 +214,7 @@ class WarpChoice(CudaChoice[WarpConfig]):
             "PIXEL_GROUP": self._pixel_group,
             "WARPS": config.warps,
             "SPLIT": config.split,
+            "FEW_BLOCKS": self.target.multiprocessors // 3,  # so few leave room for a successor's at once
             "STEP_LANES": _step_terms(problem) // _unit_terms(problem),
             "BATCH_STEPS": self.batch_steps,
         }

@@ -166,17 +166,18 @@ class Access:
         shape = tiling.shape
         by_engine = self._engine_loads and (shape.piece_rows != FLAT or self._has_whole_slabs(shape))
         if self.along_channels or self.pixel_major:
+            whole_units = self.input_run == 8 and problem.input.dtype == self.operand and not problem.transforms_input
+            by_threads = ASYNC if self.target.capability >= 80 and (whole_units or self.pixel_major) else REGISTERS
             if (
                 by_engine
                 and self._is_ready(problem.input, True)
                 and max(rows * y.stride, columns * x.stride) <= _ENGINE_BOX
             ):
                 if not problem.transforms_input:
-                    return [ENGINE]
+                    return [ENGINE, by_threads]
                 if x.stride == y.stride == 1:
                     return [REWRITING, REGISTERS]
-            whole_units = self.input_run == 8 and problem.input.dtype == self.operand and not problem.transforms_input
-            return [ASYNC if self.target.capability >= 80 and (whole_units or self.pixel_major) else REGISTERS]
+            return [by_threads]
         return [TRANSPOSING] * (by_engine and max(tiling.raw_box) <= _ENGINE_BOX) + [REGISTERS]
 
     def _engine_moves(self, image: Operand) -> bool:

@@ -22,7 +22,6 @@ _MOST_STRIDE = 128  # so that the coordinates of a halo stay within 32 bits
 _MOST_WORKSPACE = 32 * 2**20
 _MOST_SPLIT_STEP_BYTES = 128  # each 32 may cost the sum of a step its last place
 _FILTER_STAGE_BYTES = 24 * 1024  # larger stages leave too few of them
-_CLUSTERS = ((2, 1), (1, 2), (2, 2), (4, 1), (1, 4))  # blocks that share the input, and the filter
 _TEAMS = ((1, 2, 64), (2, 1, 64), (1, 1, 64), (1, 3, 64), (2, 1, 128), (1, 2, 128))  # pieces, teams across, channels
 
 
@@ -167,8 +166,8 @@ def _layout(access: Access, shape: Shape, loader: str, row_bytes: int, resident:
 def _layouts(access: Access, tiling: Tiling) -> list[Layout]:
     layouts: list[Layout] = []
     for loader in access.loaders(tiling):
-        # Threads can beat the copy engine only where it would mostly fill in zeros, or the arithmetic leaves them time.
-        if not layouts or access.splits or access.problem.in_channels < 2 * access.unit_channels:
+        # Threads can beat the copy engine only where it would fill in zeros, or the arithmetic leaves them time.
+        if not layouts or access.splits or access.problem.in_channels % (2 * access.unit_channels):
             tried = (_layout(access, tiling.shape, loader, size, n) for size in _row_sizes(access) for n in (1, 2))
             layouts += filter(None, tried)
     return layouts
@@ -185,18 +184,6 @@ def _stream_k(layout: Layout) -> Layout | None:
     )
 
 
-def _clustered(layout: Layout) -> Iterator[Layout]:
-    access, config, tiling = layout.access, layout.config, layout.tiling
-    if not access.has_engine or config.resident > 1 or layout.chunks * access.problem.taps < 4:
-        return
-    for inputs, filters in _CLUSTERS:
-        shares_input = config.loader in (ENGINE, TRANSPOSING) and tiling.channel_tiles % inputs == 0
-        if (inputs == 1 or shares_input) and tiling.pixel_tiles >= filters:
-            clustered = Layout(access, replace(config, input_sharers=inputs, filter_sharers=filters))
-            if clustered.slots:
-                yield clustered
-
-
 @functools.lru_cache(maxsize=8)
 def _all_layouts(access: Access) -> tuple[Layout, ...]:
     tilings = sorted((Tiling(access.problem, s) for s in _shapes(access)), key=lambda t: cost.rough_cycles(access, t))
@@ -207,7 +194,6 @@ def _all_layouts(access: Access) -> tuple[Layout, ...]:
             continue
         layouts = _layouts(access, tiling)
         found += layouts + [shared for layout in layouts if (shared := _stream_k(layout))]
-        found += [clustered for layout in layouts for clustered in _clustered(layout)]
         shapes += bool(layouts)
         if shapes == _SHORT_LIST:
             break

@@ -80,8 +80,6 @@ class HaloChoice(CudaChoice[HaloConfig]):
             "TEAM_CHANNELS": shape.team_channels,
             "TEAM_PIXELS": shape.team_pixels,
             "STREAM_K": config.stream_k,
-            "INPUT_SHARERS": config.input_sharers,
-            "FILTER_SHARERS": config.filter_sharers,
             "PHASES": tuple(map(phases, problem.axes)),
             "PHASE_SLOTS": tiling.phase_slots,
             "HALO_ROWS": tiling.halo[0],
@@ -126,12 +124,12 @@ class HaloChoice(CudaChoice[HaloConfig]):
         problem, layout = self.layout.access.problem, self.layout
         tiling, (rows, columns) = layout.tiling, layout.tiling.grid
         input_columns = columns * problem.axes[1].stride
-        pixel_tiles = layout.cluster_tiles[1] * self.config.filter_sharers
-        positions = (pixel_tiles * self.config.shape.pixels + tiling.halo[1]) * problem.axes[1].stride
-        large = params.is_large(self.problem, positions, layout.tiles * layout.chunks, self.packed_bytes)
+        positions = (tiling.pixel_tiles * self.config.shape.pixels + tiling.halo[1]) * problem.axes[1].stride
+        large = params.is_large(self.problem, positions, tiling.tiles * layout.chunks, self.packed_bytes)
         values = params.problem_values(problem, large)
         for value in (
-            *layout.cluster_tiles,
+            tiling.channel_tiles,
+            tiling.pixel_tiles,
             columns,
             rows,
             input_columns,
@@ -140,7 +138,7 @@ class HaloChoice(CudaChoice[HaloConfig]):
         ):
             values += params.divisor(value, large)
         values += (
-            layout.tiles,
+            tiling.tiles,
             layout.shared_tiles,
             _READY_TOKEN,
             *maps.filter_strides(layout.access),
@@ -149,5 +147,6 @@ class HaloChoice(CudaChoice[HaloConfig]):
         macros = f"#define ARCH {self.target.capability}\n"
         macros += wgmma_macros(self.config.shape.team_pixels) if self.kernel == "wgmma" else ""
         text = stub(f"{self.kernel}.cu", params.problem_settings(problem, large) | self._settings(), macros)
-        grid = layout.blocks, layout.threads, layout.shared_bytes
-        return Launch("haloconv_halo", text, *grid, values, maps.tensor_maps(layout), self.config.cluster_blocks)
+        return Launch(
+            "haloconv_halo", text, layout.blocks, layout.threads, layout.shared_bytes, values, maps.tensor_maps(layout)
+        )

@@ -13,7 +13,7 @@ BARRIER_BYTES = 16  # a stage's two
 _FLAG_BYTES = 128  # before each team's partial sums
 _RAW_STAGE_BYTES = 16 * 1024
 _SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
-_CLUSTERED_SHARE = 0.91  # of the multiprocessors, which clusters of over two can fill: they lie in groups of 16 or 18
+
 _WGMMA_REGISTERS = 26  # ptxas wants one wgmma's sums and this many more within the count that a block starts with
 
 
@@ -32,12 +32,6 @@ class HaloConfig:
     raw_stages: int = 0  # of the transposing loader; the rewriting one has as many as halo stages, all empty
     resident: int = 1  # blocks on a multiprocessor
     stream_k: bool = False
-    input_sharers: int = 1  # blocks of a cluster that have the same pixels
-    filter_sharers: int = 1  # and the same channels
-
-    @property
-    def cluster_blocks(self) -> int:
-        return self.input_sharers * self.filter_sharers
 
 
 @dataclass(frozen=True)
@@ -218,24 +212,12 @@ class Layout:
 
     @property
     def slots(self) -> int:
-        multiprocessors, cluster = self.access.target.multiprocessors, self.config.cluster_blocks
-        usable = multiprocessors * _CLUSTERED_SHARE if cluster > 2 else multiprocessors
-        return int(usable * self.config.resident) // cluster * cluster
-
-    @functools.cached_property
-    def cluster_tiles(self) -> tuple[int, int]:
-        """Along the channels and along the pixels."""
-        tiling, config = self.tiling, self.config
-        return tiling.channel_tiles // config.input_sharers, ceil_div(tiling.pixel_tiles, config.filter_sharers)
-
-    @functools.cached_property
-    def tiles(self) -> int:
-        return self.access.problem.groups * math.prod(self.cluster_tiles) * self.config.cluster_blocks
+        return self.access.target.multiprocessors * self.config.resident
 
     @property
     def shared_tiles(self) -> int:
         """Stream-K deals out by chunks the tiles of a last, partial wave."""
-        return self.tiles % self.slots if self.config.stream_k else 0
+        return self.tiling.tiles % self.slots if self.config.stream_k else 0
 
     @property
     def share(self) -> int:
@@ -245,7 +227,7 @@ class Layout:
     @property
     def blocks(self) -> int:
         sharing = ceil_div(self.shared_tiles * self.chunks, self.share)
-        return max(min(self.tiles - self.shared_tiles, self.slots), sharing)
+        return max(min(self.tiling.tiles - self.shared_tiles, self.slots), sharing)
 
     @property
     def workspace_bytes(self) -> int:

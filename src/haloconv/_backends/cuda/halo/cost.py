@@ -9,69 +9,76 @@ from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
 from haloconv._problem import ceil_div, round_up
 
 # The main loop.
-WGMMA_FACTOR = 1.1  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
-MMA_FACTOR = 2.49
-SHARED_FACTOR = 0.583  # over the time of moving 128 bytes a cycle through shared memory
-MMA_SHARED_FACTOR = 1.88
-FEW_WARPS_FACTOR = 0.0972  # more, with only one warp to each scheduler
-STEP_CYCLES = 40.2  # that a team loses between two steps, which another team can use
-MMA_STEP_CYCLES = 81.9
-SPLIT_CYCLES = 18.0  # the same for each sum of a thread, where float32 is split
-CONTENTION_CYCLES = 0.000865  # for each byte that threads store beside the tensor cores' reads
-BUSY_LOADERS_FACTOR = 0.209  # more beside six transposing warps
-PRODUCT_LATENCY = 48.6  # from one wgmma to the next on the same sums
+WGMMA_FACTOR = 1.19  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
+MMA_FACTOR = 2.76
+SHARED_FACTOR = 0.753  # over the time of moving 128 bytes a cycle through shared memory
+MMA_SHARED_FACTOR = 1.59
+FEW_WARPS_FACTOR = 0.152  # more, with only one warp to each scheduler
+STEP_CYCLES = 8.41  # that a team loses between two steps, which another team can use
+MMA_STEP_CYCLES = 39.3
+SPLIT_CYCLES = 23.8  # the same for each sum of a thread, where float32 is split
+CONTENTION_CYCLES = 0.000863  # for each byte that threads store beside the tensor cores' reads
+BUSY_LOADERS_FACTOR = 0.259  # more beside six transposing warps
+PRODUCT_LATENCY = 48.5  # from one wgmma to the next on the same sums
 # Loading.
-LOAD_LATENCY = 288.0
-HELD_SHARE = 0.615  # of a step, for which wgmma still holds the stage before
-REQUEST_CYCLES = 79.7  # for a stage, whatever its size
-ROW_CYCLES = 0.0671  # of the copy engine
-HALF_SLAB_ROWS = 0.478  # more for a row of a slab that is not a whole line
-ZERO_ROW_CYCLES = 2.61  # more for a row that reaches outside its array
-RAW_STAGE_CYCLES = 181.0
-RAW_AHEAD_FACTOR = 0.405  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 2.1  # for a load or store of a transposing thread
+LOAD_LATENCY = 189.0
+HELD_SHARE = 0.801  # of a step, for which wgmma still holds the stage before
+REQUEST_CYCLES = 66.9  # for a stage, whatever its size
+ROW_CYCLES = 0.017  # of the copy engine
+HALF_SLAB_ROWS = 0.506  # more for a row of a slab that is not a whole line
+ZERO_ROW_CYCLES = 0.494  # more for a row that lies outside its array
+CUT_ROW_CYCLES = 2.06  # the same where the channels end within it
+UNALIGNED_FACTOR = 1.53  # as much again for pixels that start within a sector
+RAW_STAGE_CYCLES = 136.0
+RAW_AHEAD_FACTOR = 0.685  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 6.39  # for a load or store of a transposing thread
 PROLOGUE_CYCLES = 14.0
-BATCH_LATENCY = 423.0  # of loads to registers
-TASK_CYCLES = 5.72  # for a load or store of a thread, as other warps share its scheduler
-SPLIT_LOAD_CYCLES = 12.0  # to split a float32
-LINE_CYCLES = 2.13  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 1.12
-ASYNC_CYCLES = 44.2  # for a copy of a thread
-ASYNC_LINE_CYCLES = 0.835
-SEEK_CYCLES = 36.2  # for a task, once a tile
-FILTER_COPY_CYCLES = 10.9  # for a copy of the warp that loads the filter without the engine
+BATCH_LATENCY = 256.0  # of loads to registers
+MEMORY_LATENCY = 1020.0  # more where they miss the L2 cache
+HELD_TASK_CYCLES = 16.2  # more for each load of a thread that is in flight with them
+TASK_CYCLES = 0.574  # for a load or store of a thread, as other warps share its scheduler
+SPLIT_LOAD_CYCLES = 8.6  # to split a float32
+LINE_CYCLES = 1.18  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 0.582
+ASYNC_CYCLES = 47.4  # for a copy of a thread
+ASYNC_LINE_CYCLES = 1.11
+SEEK_CYCLES = 189.0  # for a task, once a tile
+FILTER_COPY_CYCLES = 1.85  # for a copy of the warp that loads the filter without the engine
 # The epilogue.
-TILE_CYCLES = 87.6
-PASS_CYCLES = 62.0
-STAGING_CYCLES = 6.22  # for a sum of a thread
+TILE_CYCLES = 317.0
+PASS_CYCLES = 10.7
+STAGING_CYCLES = 2.63  # for a sum of a thread
 MOMENT_CYCLES = 8.0  # the same, to gather its moments
-THREAD_STORE_CYCLES = 37.9  # for a store of a thread
-WARP_STORE_PIXELS = 3.32  # as many more as a team of few pixels seems to store
-STORE_ROW_CYCLES = 0.65  # of the copy engine
-STORE_BYTE_CYCLES = 0.0105
-STORE_LINE_CYCLES = 1.34
-PART_SECTOR_CYCLES = 2.26
-HIDDEN_SHARE = 0.191  # of the epilogue that does not hold up the loaders
+THREAD_STORE_CYCLES = 18.2  # for a store of a thread
+WARP_STORE_PIXELS = 1.02  # as many more as a team of few pixels seems to store
+STORE_ROW_CYCLES = 0.144  # of the copy engine
+STORE_BYTE_CYCLES = 0.0353
+STORE_LINE_CYCLES = 0.463
+CUT_LINE_CYCLES = 1.44  # more where the channels end within it
+PART_SECTOR_CYCLES = 1.81
+SHARED_QUEUE_FACTOR = 1.4  # where threads both load and store, and so hold each other up
+HIDDEN_SHARE = 0.0728  # of the epilogue that does not hold up the loaders
 # The launch.
-START_CYCLES = 2070.0
-CROWDED_CYCLES = 224.0  # more where a block cannot start beside its predecessor's
-CLUSTER_CYCLES = 600.0
-FILL_SHARE = 0.131  # of a chunk's loading, before the first products
-HAND_ON_CYCLES = 1380.0
-COLLECT_CYCLES = 138.0  # for each block that helps with a tile
-COLLECT_BYTE_CYCLES = 0.0712
-PACK_CYCLES = 5820.0
-PACK_FACTOR = 1.28  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.03
-TILE_SHARPNESS = 2.31
-MEMORY_SHARPNESS = 2.37
-NARROW_ROW_BYTES = 617.0  # what a request to the L2 cache costs beside its data
-NARROW_FILTER_BYTES = 239.0
-MULTICAST_SHARE = 0.6  # of the saving in requests to the L2 cache, which shows in the time
-L2_BUSY_SHARE = 0.203  # of the card; with more blocks loading, each gets less
-L2_BYTES = 1770.0  # a cycle, to one multiprocessor
-IDLE_SHARE = 0.41  # how far idle multiprocessors leave memory idle too
-MEMORY_FACTOR = 0.946
+START_CYCLES = 449.0
+CROWDED_CYCLES = 130.0  # more where a block cannot start beside its predecessor's
+MAP_CYCLES = 1000.0  # more until the copy engine has its first input
+SECOND_BLOCK_CYCLES = 818.0
+FILL_SHARE = 0.172  # of a chunk's loading, before the first products
+HAND_ON_CYCLES = 1470.0
+COLLECT_CYCLES = 20.9  # for each block that helps with a tile
+COLLECT_BYTE_CYCLES = 0.0519
+PACK_CYCLES = 3020.0
+PACK_FACTOR = 1.34  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.11
+TILE_SHARPNESS = 2.08
+MEMORY_SHARPNESS = 2.69
+NARROW_ROW_BYTES = 947.0  # what a request to the L2 cache costs beside its data
+NARROW_FILTER_BYTES = 737.0
+MERGED_SHARE = 0.338  # of the requests that another block makes too
+PORT_BYTES = 960.0  # a cycle, to one multiprocessor
+L2_BYTES = 956.0  # the same while all of them are loading
+IDLE_SHARE = 0.0421  # how far idle multiprocessors leave memory idle too
+MEMORY_FACTOR = 0.91
 
 
 def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
@@ -92,20 +99,20 @@ def _input_bytes(access: Access, tiling: Tiling) -> float:
 
 
 def rough_cycles(access: Access, tiling: Tiling) -> float:
-    """Enough to short-list shapes, before their pipelines are laid out."""
+    """Enough to short-list shapes, before their pipelines are laid out.
+
+    Its numbers are those that most often put the best shape of `seconds` near the top.
+    """
     problem, target, shape = access.problem, access.target, tiling.shape
     depth = ceil_div(problem.in_channels * access.operand_bytes, 32)
     halo = _input_bytes(access, tiling) * 32 / access.operand_bytes
     filter = problem.taps * min(shape.channels, problem.out_channels) * 32 * access.planes
-    loading = cost.l2_cycles(halo + filter, target, tiling.tiles)
-    loading += (
-        halo * {ENGINE: 0, REWRITING: 0.1, TRANSPOSING: 0.03, ASYNC: 0.02, REGISTERS: 0.06}[access.loaders(tiling)[0]]
-    )
-    tensor, feeding = _product_cycles(access, tiling)
+    by_threads = {ENGINE: 0, REWRITING: 0.1, TRANSPOSING: 0.028, ASYNC: 0.005, REGISTERS: 0.026}
+    loading = (halo + filter) / 63 + halo * by_threads[access.loaders(tiling)[0]]
     outputs = shape.channels * shape.pixels
-    tile = depth * cost.overlapped(problem.taps * max(tensor, feeding), loading)
-    tile += TILE_CYCLES + outputs / (64 if access.engine_store(shape) else 4 * access.output_run)
-    shared = max(tiling.tiles / target.multiprocessors, 0.25) * tile + 2 * HAND_ON_CYCLES + outputs / 4
+    tile = depth * math.hypot(problem.taps * max(_product_cycles(access, tiling)), loading) + 110
+    tile += outputs * (problem.output.item_bytes / 220 + (not access.engine_store(shape)) / (7.4 * access.output_run))
+    shared = max(tiling.tiles / target.multiprocessors, 0.25) * tile + 1800 + 0.7 * outputs
     return min(ceil_div(tiling.tiles, target.multiprocessors) * tile, shared)
 
 
@@ -117,13 +124,15 @@ def _engine_cycles(layout: Layout) -> float:
         return access.planes * problem.taps * shape.channels * config.row_bytes / 512 * FILTER_COPY_CYCLES
     rows: float = access.planes * problem.taps * layout.filter_rows
     zero_rows = rows * (1 - problem.out_channels / (tiling.channel_tiles * layout.filter_rows))
-    if not access.packing and problem.in_channels % layout.chunk_channels:
-        zero_rows += rows / layout.chunks
+    cut_share = bool(problem.in_channels % layout.chunk_channels) / layout.chunks
+    cut_rows = rows * cut_share * (not access.packing)
     if config.loader in (ENGINE, REWRITING, TRANSPOSING):
         present = problem.in_channels / (layout.chunks * layout.chunk_channels)
         if access.along_channels:
             halo_rows = shape.pieces * tiling.piece_slots
-            present *= problem.pixels / (tiling.pixel_tiles * shape.pixels)
+            present = problem.pixels / (tiling.pixel_tiles * shape.pixels)
+            unaligned = problem.input.strides[-1] * problem.input.item_bytes % 32 > 0
+            cut_rows += halo_rows * (cut_share + UNALIGNED_FACTOR * unaligned)
         elif access.pixel_major:
             slab = access.slab_pixels(shape)
             halo_rows = shape.pieces * layout.chunk_channels * ceil_div(shape.piece_pixels, slab)
@@ -132,7 +141,7 @@ def _engine_cycles(layout: Layout) -> float:
             lines = tiling.raw_box[0] * max(tiling.raw_box[1] * problem.input.item_bytes // 128, 1)
             halo_rows = shape.pieces * layout.chunk_channels * lines
         rows, zero_rows = rows + halo_rows, zero_rows + halo_rows * (1 - present)
-    return rows * ROW_CYCLES + zero_rows * ZERO_ROW_CYCLES
+    return rows * ROW_CYCLES + zero_rows * ZERO_ROW_CYCLES + cut_rows * CUT_ROW_CYCLES
 
 
 def _prologue_cycles(layout: Layout) -> float:
@@ -169,7 +178,9 @@ def _thread_cycles(layout: Layout) -> float:
     # Loads in flight need room in the L1 cache, which is what shared memory leaves.
     lines *= 1 + FULL_CACHE_FACTOR * (config.resident * layout.shared_bytes > 0.85 * access.target.shared_bytes)
     working = layout.tasks * (accesses * TASK_CYCLES + splitting) * (1 + config.producer_warps / 4)
-    return layout.batches * BATCH_LATENCY + working + lines * LINE_CYCLES + seeking
+    latency = BATCH_LATENCY + MEMORY_LATENCY * (1 - cost.cached_share(access.given, access.target))
+    latency += HELD_TASK_CYCLES * layout.task_loads * layout.tasks / layout.batches
+    return layout.batches * latency + working + lines * LINE_CYCLES + seeking
 
 
 def _input_row_bytes(layout: Layout) -> float:
@@ -182,6 +193,19 @@ def _input_row_bytes(layout: Layout) -> float:
         nbytes = 2 * access.slab_pixels(config.shape) if access.pixel_major else nbytes
         alignment = math.gcd(nbytes, *(stride * input.item_bytes for stride in input.strides[:-1]))
     return nbytes / (1 + max(nbytes - math.gcd(alignment, nbytes, 128), 0) / 128)
+
+
+def _traffic_cycles(layout: Layout) -> float:
+    """For one chunk to come from the L2 cache: through the multiprocessor's own port, and beside all other blocks'."""
+    access, problem, row_bytes = layout.access, layout.access.problem, layout.config.row_bytes
+    input_bytes = _input_bytes(access, layout.tiling) * min(layout.chunk_channels, problem.in_channels)
+    filter_rows = access.planes * problem.taps * layout.filter_rows
+    # Blocks that ask for the same lines at the same time share the requests.
+    input_requests = input_bytes * (1 + NARROW_ROW_BYTES / _input_row_bytes(layout))
+    input_requests *= 1 - MERGED_SHARE * (1 - 1 / min(layout.tiling.channel_tiles, 8))
+    requests = input_requests + filter_rows * (row_bytes + NARROW_FILTER_BYTES)
+    busy = min(layout.blocks / access.target.multiprocessors, 1)
+    return cost.overlapped((input_bytes + filter_rows * row_bytes) / PORT_BYTES, requests * busy / L2_BYTES)
 
 
 def _consumer_cycles(layout: Layout) -> tuple[float, float]:
@@ -231,8 +255,14 @@ def _store_cycles(layout: Layout) -> float:
     line = layout.line_bytes
     inner = 1 if geometry.is_channels_last(output) else 3
     alignment = math.gcd(line, *(s * output.item_bytes for i, s in enumerate(output.strides) if i != inner))
-    return nbytes * STORE_BYTE_CYCLES + nbytes / line * (
-        STORE_LINE_CYCLES + PART_SECTOR_CYCLES * (alignment < 32 or (layout.access.subpixel and inner == 3))
+    is_cut = inner == 1 and problem.out_channels * output.item_bytes % line > 0
+    cut_lines = is_cut * shape.pixels / layout.tiling.channel_tiles
+    return (
+        cut_lines * CUT_LINE_CYCLES
+        + nbytes * STORE_BYTE_CYCLES
+        + nbytes
+        / line
+        * (STORE_LINE_CYCLES + PART_SECTOR_CYCLES * (alignment < 32 or (layout.access.subpixel and inner == 3)))
     )
 
 
@@ -241,12 +271,7 @@ def seconds(layout: Layout) -> float:
     problem, target = access.problem, access.target
     sharing = ceil_div(layout.blocks, target.multiprocessors)
     steps = problem.taps // config.stage_taps
-    nbytes = _input_bytes(access, tiling) * min(layout.chunk_channels, problem.in_channels)
-    nbytes *= 1 + NARROW_ROW_BYTES / _input_row_bytes(layout)
-    nbytes /= config.input_sharers**MULTICAST_SHARE
-    filter_rows = access.planes * problem.taps * layout.filter_rows / config.filter_sharers**MULTICAST_SHARE
-    nbytes += filter_rows * (config.row_bytes + NARROW_FILTER_BYTES)
-    traffic = nbytes * sharing * max(1, min(layout.blocks / target.multiprocessors, 1) / L2_BUSY_SHARE) / L2_BYTES
+    traffic = _traffic_cycles(layout) * sharing
     held = 1 + HELD_SHARE * (access.kernel == "wgmma" and not access.splits)
     ahead = min((config.filter_stages - held) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
     if config.loader == TRANSPOSING:
@@ -260,6 +285,8 @@ def seconds(layout: Layout) -> float:
     )
     busy, alone = _consumer_cycles(layout)
     epilogue, storing = _epilogue_cycles(layout), _store_cycles(layout) * sharing
+    if config.loader == REGISTERS and not access.engine_store(config.shape):
+        storing *= SHARED_QUEUE_FACTOR
 
     def segment(chunks: int) -> float:
         consuming = cost.overlapped(
@@ -269,16 +296,16 @@ def seconds(layout: Layout) -> float:
             consuming, chunks * loading + storing + epilogue * (1 - HIDDEN_SHARE), sharpness=TILE_SHARPNESS
         )
 
-    cycles = ceil_div(layout.tiles - layout.shared_tiles, layout.slots) * segment(layout.chunks)
+    cycles = ceil_div(tiling.tiles - layout.shared_tiles, layout.slots) * segment(layout.chunks)
     if config.stream_k:
         record = 4 * config.shape.channels * config.shape.pixels * COLLECT_BYTE_CYCLES
         helpers = layout.chunks / layout.share
         cycles += segment(layout.share) + HAND_ON_CYCLES + record + helpers * (COLLECT_CYCLES + record)
     crowded = 2 * sharing * layout.shared_bytes > target.shared_bytes or sharing * layout.threads > 256
     start = START_CYCLES + CROWDED_CYCLES * crowded + FILL_SHARE * loading
-    start += CLUSTER_CYCLES * (config.cluster_blocks > 1)
+    start += MAP_CYCLES * (config.loader in (ENGINE, REWRITING, TRANSPOSING)) + SECOND_BLOCK_CYCLES * (sharing - 1)
     idle = (
-        (ceil_div(layout.tiles, layout.slots) * sharing * target.multiprocessors / tiling.tiles)
+        (ceil_div(tiling.tiles, layout.slots) * sharing * target.multiprocessors / tiling.tiles)
         if not config.stream_k
         else 1
     )

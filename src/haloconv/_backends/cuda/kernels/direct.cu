@@ -121,7 +121,6 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_direct(const GRID_CONSTANT Params para
   const Line<ROW_LOADS> columns(p, 1, left * STRIDE(1) - int(p.pad_before[1]) - LEAD, LOAD_PIXELS);
   const int inputs = DEPTHWISE ? 1 : p.in_channels.value;
   const Index first_input = DEPTHWISE ? channel : params.group_filters.quotient(channel) * inputs;
-  admit_successor();
   wait_for_predecessor();
   stage_filters(p, block_channel);
   if (sample >= Index(p.batch) || channel >= Index(p.out_channels)) return;
@@ -132,6 +131,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_direct(const GRID_CONSTANT Params para
     convolve(sums, p, sample, first_input + c, rows, columns,
              shared_base() + 4 * (c * ALL_TAPS * FILTER_PITCH + channel_thread * CHANNELS));
   }
+  admit_successor();
 #pragma unroll
   for (int row = 0; row < ROWS; row++) {
     if (top + row >= int(p.out_size[0].value)) break;

@@ -54,7 +54,7 @@ struct BoxLoader : Boxes {
       const int i = n / ALL_PHASES, phase = n % ALL_PHASES;
       const Corner corner = {chunk * CHUNK_CHANNELS, y[i] + phase / PHASES(1), x[i] + phase % PHASES(1), sample[i],
                              group};
-      ring.copy(ring.stage() + i * PIECE_BYTES + phase * PHASE_SLOTS * ROW_BYTES, params.input_map, corner, barrier);
+      tensor_load(ring.stage() + i * PIECE_BYTES + phase * PHASE_SLOTS * ROW_BYTES, params.input_map, corner, barrier);
     }
   }
 };
@@ -81,7 +81,8 @@ struct SlabLoader {
 #pragma unroll
     for (int n = 0; n < PIECES * SLABS; n++) {
       const Corner corner = {starts[n].at[1], starts[n].at[0], chunk * CHUNK_CHANNELS, int(starts[n].sample), group};
-      ring.copy(ring.stage() + n / SLABS * PIECE_BYTES + n % SLABS * SLAB_BYTES, params.input_map, corner, ring.full());
+      tensor_load(ring.stage() + n / SLABS * PIECE_BYTES + n % SLABS * SLAB_BYTES, params.input_map, corner,
+                  ring.full());
     }
   }
 };
@@ -180,7 +181,7 @@ struct TransposingLoader : Boxes {
       const int i = n / PARTS, channel = chunk * CHUNK_CHANNELS + n % PARTS * RAW_UNITS * UNIT_TERMS;
       raw.wait_until_empty();
       barrier_arrive_expecting(raw.full(), RAW_UNITS * UNIT_TERMS * CHANNEL_BYTES);
-      raw.copy(raw.stage(), params.input_map, {x[i] - LEAD, y[i], channel, sample[i], group}, raw.full());
+      tensor_load(raw.stage(), params.input_map, {x[i] - LEAD, y[i], channel, sample[i], group}, raw.full());
     }
   }
 
@@ -218,7 +219,7 @@ struct TransposingLoader : Boxes {
       }
     }
     sync_warp();
-    raw.release(raw.empty(), thread % 32);
+    if (thread % 32 == 0) barrier_arrive(raw.empty());
     raw.advance();
   }
 

@@ -8,6 +8,8 @@
 #include "stream_k.cuh"
 #include "thread_loaders.cuh"
 
+// A loader can `seek` a tile and then `load` its chunks. Layout, padding and conversion end there.
+enum LoaderKind { COPY_ENGINE, REWRITING, TRANSPOSING, ASYNC_COPIES, REGISTERS };
 using HaloLoader = Pick<
     LOADER == COPY_ENGINE, EngineLoader,
     Pick<LOADER == REWRITING, RewritingLoader<Input>,
@@ -26,12 +28,7 @@ DEVICE void produce_filters(const Params& params, int thread) {
       }
     }
   }
-  ring.drain();
 }
-
-DEVICE void drain(TransposingLoader& loader) { loader.raw.drain(); }
-template <class Other>
-DEVICE void drain(Other&) {}
 
 DEVICE void produce_halos(const Params& params, int thread) {
   HaloRing ring = halo_ring();
@@ -45,8 +42,6 @@ DEVICE void produce_halos(const Params& params, int thread) {
     for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++, ring.advance())
       loader.load(params, chunk, ring);
   }
-  ring.drain();
-  if (thread == 0) drain(loader);
 }
 
 // Whether a step is still reading its stages when it returns. It has finished when the next one returns.
@@ -91,9 +86,9 @@ DEVICE void multiply(const Params& params, const Team& team, const Segment& segm
                                                                 : team.position() / 8 * OCTET_SLOTS * ROW_BYTES);
   u32 used_filter = 0, used_halo = 0;  // the `empty` barriers of stages that a step has yet to give back
   auto release = [&] {
-    const u32 lane = u32(team.thread) % 32 / RELEASING_LANES;
-    if (used_filter) filters.release(used_filter, lane);
-    if (used_halo) halos.release(used_halo, lane);
+    const bool arrives = team.thread % 32 < RELEASING_LANES;
+    if (arrives && used_filter) barrier_arrive(used_filter);
+    if (arrives && used_halo) barrier_arrive(used_halo);
     used_halo = 0;
   };
 #pragma unroll
@@ -130,7 +125,6 @@ DEVICE void consume(const Params& params, const Team& team) {
     multiply(params, team, segment, halos, filters, sums, [&] {
       if (finishes) epilogue.prefetch_residual(tile);
     });
-    // Any sooner, and the successor's blocks would crowd onto the few multiprocessors that have room by then.
     if (!schedule.has_more(params.tiling)) admit_successor();
     if constexpr (STREAM_K) {
       if (!finishes) {
@@ -159,7 +153,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_halo(const GRID_CONSTANT Params params
       if constexpr (ENGINE_STORE) tensor_prefetch_map(params.output_map);
     }
   }
-  CLUSTER_BLOCKS > 1 ? sync_cluster() : sync_block();
+  sync_block();
 
   if (warp < CONSUMER_WARPS) {
     if constexpr (CONSUMER_REGISTERS > 0) claim_registers<CONSUMER_REGISTERS>();

@@ -15,16 +15,14 @@
 //
 // A stride deals the pixels out to phases, by their coordinates modulo the stride. Each phase is such a halo.
 //
-// A cluster's blocks have neighbouring tiles: INPUT_SHARERS along the channels, by FILTER_SHARERS along the pieces.
-//
 // With SUBPIXEL the problem is a 3x3 filter on an upsampled image, restated as four 2x2 filters on the small one. They
 // are the filter's groups; each has its own parity, by which its windows shift and its outputs interleave.
 #include "prologue.cuh"
 
 struct Tiling {
-  Divisor channel_tiles, pixel_tiles;  // in clusters
-  Divisor columns, rows;               // of an image: in pieces for boxes, in positions if FLAT
-  Divisor input_columns;               // if FLAT: columns * STRIDE(1)
+  Divisor channel_tiles, pixel_tiles;
+  Divisor columns, rows;  // of an image: in pieces for boxes, in positions if FLAT
+  Divisor input_columns;  // if FLAT: columns * STRIDE(1)
   Divisor chunks, share;  // with STREAM_K, the first `shared_tiles` tiles go out by chunks, `share` to each block
   i64 tiles, shared_tiles, ready_token;
   i64 filter_bytes, tap_bytes, plane_bytes;  // the strides of the filter as the kernel reads it, packed or in place
@@ -41,7 +39,6 @@ struct alignas(64) Params {
   Tiling tiling;
 };
 
-constexpr int CLUSTER_BLOCKS = INPUT_SHARERS * FILTER_SHARERS;
 constexpr int CHUNK_CHANNELS = ROW_BYTES / sizeof(Operand), ROW_UNITS = ROW_BYTES / 16;
 constexpr int TILE_CHANNELS = CHANNEL_TEAMS * TEAM_CHANNELS, FILTER_PLANE_BYTES = STAGE_TAPS * FILTER_ROWS * ROW_BYTES;
 
@@ -62,11 +59,8 @@ struct Tile {
   Index filter_group, group, channel, first_piece;
 
   DEVICE Tile(const Tiling& t, Index number) {
-    const u32 rank = u32(number) % CLUSTER_BLOCKS;
-    number /= CLUSTER_BLOCKS;
-    // Channels are fastest, so that blocks at work share their input in L2.
-    channel = (t.channel_tiles.peel(number) * INPUT_SHARERS + rank % INPUT_SHARERS) * TILE_CHANNELS;
-    first_piece = (t.pixel_tiles.peel(number) * FILTER_SHARERS + rank / INPUT_SHARERS) * PIECES;
+    channel = t.channel_tiles.peel(number) * TILE_CHANNELS;  // fastest, so that blocks at work share their input in L2
+    first_piece = t.pixel_tiles.peel(number) * PIECES;
     filter_group = number, group = SUBPIXEL ? 0 : number;
   }
 

@@ -11,7 +11,7 @@
 #define KERNEL(threads, resident_blocks) extern "C" __global__ void __launch_bounds__(threads, resident_blocks)
 #define GRID_CONSTANT __grid_constant__
 
-// ---- Threads and blocks. Grids, blocks and clusters have one dimension.
+// ---- Threads and blocks. Grids and blocks have one dimension.
 
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
@@ -23,14 +23,7 @@ DEVICE void sync_threads(int name, int count) { asm volatile("bar.sync %0, %1;" 
 DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 
-// For all threads of a cluster (Hopper and later). Afterwards its blocks may use the barriers that each has
-// initialised.
-DEVICE void sync_cluster() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
-                   : "memory");
-}
-
-// The start of the block's dynamic shared memory, a multiple of 1024. In a cluster, the top byte has the block's rank.
+// The start of the block's dynamic shared memory, a multiple of 1024.
 DEVICE u32 shared_base() {
   extern __shared__ __align__(1024) char shared[];
   return __cvta_generic_to_shared(shared);
@@ -43,7 +36,8 @@ DEVICE void wait_for_predecessor() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
-// The successor starts once every block has called this, or has ended.
+// The successor may start once every block has called this, or has ended. Long kernels call it late: the successor's
+// blocks would crowd onto the few multiprocessors that have room before then.
 DEVICE void admit_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -302,13 +296,6 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
-// Arrives at the barrier in the same place of the cluster's block of that rank, which must not have ended.
-DEVICE void barrier_arrive_at(u32 barrier, int rank) {
-  asm volatile(
-      "{ .reg .b32 b; mapa.shared::cluster.u32 b, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [b]; }" ::"r"(barrier),
-      "r"(rank)
-      : "memory");
-}
 // Arrives once this thread's earlier `copy_async`s have landed.
 DEVICE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -331,14 +318,6 @@ DEVICE void tensor_load(u32 to, const TensorMap& map, Corner c, u32 barrier) {
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
       "l"(&map), "r"(barrier), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4])
-      : "memory");
-}
-// The same to each of the cluster's blocks that has a bit in `ranks`, at the same places.
-DEVICE void tensor_multicast(u32 to, const TensorMap& map, Corner c, u32 barrier, u16 ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(to),
-      "l"(&map), "r"(barrier), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4]), "h"(ranks)
       : "memory");
 }
 DEVICE void tensor_store(const TensorMap& map, Corner c, u32 from) {

@@ -136,7 +136,7 @@ KERNEL(32 * WARPS, 1) haloconv_warp(const GRID_CONSTANT Params params) {
 
   Sums sums = {};
   const Index terms = has_tile ? Index(p.terms) : 0;
-  admit_successor();
+  if (block_count() <= FEW_BLOCKS) admit_successor();
   wait_for_predecessor();
 #pragma unroll 1
   for (Index first = warp % SPLIT * STEP_TERMS; first < terms; first += BATCH_STEPS * SPLIT * STEP_TERMS) {
@@ -149,6 +149,7 @@ KERNEL(32 * WARPS, 1) haloconv_warp(const GRID_CONSTANT Params params) {
     for (int s = 0; s < BATCH_STEPS; s++) steps[s].multiply(sums);
   }
 
+  admit_successor();
   if constexpr (SPLIT > 1) {
 #pragma unroll
     for (int n = 0; n < OCTETS * FRAGMENTS; n++) {

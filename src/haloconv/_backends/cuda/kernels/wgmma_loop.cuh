@@ -16,8 +16,8 @@ struct FilterLoader {
   static DEVICE void load(const Params& params, const Tile& tile, int chunk, int first_tap, const FilterRing& ring,
                           int) {
     barrier_arrive_expecting(ring.full(), PLANES * FILTER_PLANE_BYTES);
-    ring.copy(ring.stage(), params.filter_map,
-              {chunk * CHUNK_CHANNELS, int(tile.channel), first_tap, int(tile.filter_group), 0}, ring.full());
+    tensor_load(ring.stage(), params.filter_map,
+                {chunk * CHUNK_CHANNELS, int(tile.channel), first_tap, int(tile.filter_group), 0}, ring.full());
   }
 };
 
@@ -43,7 +43,6 @@ struct MainLoop {
   }
 
   static DEVICE void multiply(Sums& sums, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool add) {
-    if constexpr (CLUSTER_BLOCKS > 1) filter &= 0xffffff, halo &= 0xffffff;  // a descriptor has no room for the rank
 #pragma unroll
     for (int tap = 0; tap < STAGE_TAPS; tap++) {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * ROW_BYTES;
