@@ -74,10 +74,12 @@ def fit(model: ModuleType, data: list[tuple[int, Any, float]]) -> None:
         vars(model).update(zip(names, np.exp(logarithms).tolist(), strict=True))
         error = np.log([choice._estimate_seconds() for _, choice, _ in data]) - measured
         level = np.bincount(problems, error * weights) / np.bincount(problems, weights)
-        return np.concatenate([weights * (error - 0.4 * level[problems]), 0.1 * (logarithms - start)])
+        error -= 0.4 * level[problems]
+        # An estimate that is too low gets its candidate chosen, so it counts most.
+        return np.concatenate([np.where(error < 0, 2, weights) * error, 0.7 * (logarithms - start)])
 
     most = [1e-9 if name.endswith("_SHARE") else np.inf for name in names]
-    best = least_squares(errors, start, bounds=(-np.inf, most), loss="soft_l1", f_scale=0.1, max_nfev=20).x
+    best = least_squares(errors, start, bounds=(-np.inf, most), max_nfev=20).x
     source = Path(model.__file__ or "")
     text = source.read_text()
     for name, value in zip(names, np.exp(best), strict=True):

@@ -22,20 +22,21 @@ _MOST_REGISTERS = 200
 _PREFETCH_REGISTERS = 32
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 1.24  # for an instruction
-FEW_WARPS_CYCLES = 0.0731  # more, with one warp to a scheduler
-LOAD_INSTRUCTIONS = 5.69
-SETUP_INSTRUCTIONS = 6.01
-STAGING_INSTRUCTIONS = 54.0  # to bring one weight to shared memory
-LINE_CYCLES = 0.359  # for each cache line that a load touches
-STAGING_LATENCY = 42.8
-STEP_LATENCY = 387.0
-ALONE_CYCLES = 1.59  # for an instruction of a warp that waits on nothing but itself
-FIXED_CYCLES = 1760.0
-SHARPNESS = 1.77
-MEMORY_FACTOR = 0.672
-L2_FACTOR = 0.404
-STORE_FACTOR = 0.967
+ISSUE_CYCLES = 1.61  # for an instruction
+FEW_WARPS_CYCLES = 0.147  # more, with one warp to a scheduler
+LOAD_INSTRUCTIONS = 5.31
+READ_INSTRUCTIONS = 1.22  # as many as issue while shared memory delivers four weights
+SETUP_INSTRUCTIONS = 27.6
+STAGING_INSTRUCTIONS = 77.5  # to bring one weight to shared memory
+LINE_CYCLES = 0.192  # for each cache line that a load touches
+STAGING_LATENCY = 830.0
+STEP_LATENCY = 755.0
+ALONE_CYCLES = 1.39  # for an instruction of a warp that waits on nothing but itself
+FIXED_CYCLES = 1280.0
+SHARPNESS = 2.91
+MEMORY_FACTOR = 1.05
+L2_FACTOR = 0.954
+STORE_FACTOR = 2.14
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,12 @@ class DirectChoice(CudaChoice[DirectConfig]):
         problem, target, config, (rows, columns, loads) = self.problem, self.target, self.config, self._window
         steps, item_bytes = problem.in_channels // self._filter_channels, problem.input.item_bytes
         converted = rows * columns * (self._input_run if self._along_channels else 1) * (item_bytes == 2)
-        step = self._products + converted + LOAD_INSTRUCTIONS * rows * loads + problem.taps * self._filter_channels
+        step = (
+            self._products
+            + converted
+            + LOAD_INSTRUCTIONS * rows * loads
+            + READ_INSTRUCTIONS * problem.taps * self._filter_channels * ceil_div(config.channels, 4)
+        )
         step += cost.prologue_instructions(problem) * rows * loads * self._input_run
         staged = self._filter_bytes / 4 / _THREADS
         thread = (

@@ -47,17 +47,19 @@ _CONFIGS = (
 )
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 1.25  # for an instruction
-GATHER_INSTRUCTIONS = 13.8  # for an element of a patch
-SETUP_INSTRUCTIONS = 23.1
-STEP_LATENCY = 43.9
-ALONE_CYCLES = 1.12  # for an instruction of a warp that waits on nothing but itself
-SCALAR_STORE_FACTOR = 0.731  # more, and hidden by nothing, for stores of one element
-STORE_FACTOR = 0.0831
-FIXED_CYCLES = 62.8
-WINDOW_FACTOR = 0.219  # more for a gather through a window
-SHARPNESS = 1.5
-SCATTERED_CYCLES = 0.683  # for an element that has a cache line to itself
+ISSUE_CYCLES = 1.07  # for an instruction
+GATHER_INSTRUCTIONS = 14.4  # for an element of a patch
+SETUP_INSTRUCTIONS = 121.0
+STEP_LATENCY = 234.0
+ALONE_CYCLES = 0.744  # for an instruction of a warp that waits on nothing but itself
+SCALAR_STORE_FACTOR = 0.455  # more, and hidden by nothing, for stores of one element
+STORE_FACTOR = 0.42
+READ_INSTRUCTIONS = 12.6  # as many as issue while shared memory delivers a quad
+L2_FACTOR = 1.13
+FIXED_CYCLES = 239.0
+WINDOW_FACTOR = 0.441  # more for a gather through a window
+SHARPNESS = 1.42
+SCATTERED_CYCLES = 0.931  # for an element that has a cache line to itself
 
 
 class FmaChoice(CudaChoice[FmaConfig]):
@@ -75,7 +77,7 @@ class FmaChoice(CudaChoice[FmaConfig]):
         blocks = ceil_div(self._tiles[0] * self._tiles[1] * problem.groups, target.multiprocessors)
         steps = ceil_div(problem.terms, config.terms)
         depth = steps * config.terms
-        reads = 4 * (config.channel_quads + config.pixel_quads)
+        reads = READ_INSTRUCTIONS * (config.channel_quads + config.pixel_quads)
         gather = GATHER_INSTRUCTIONS * (config.pixels + config.channels / 3) / config.threads
         gather *= 1 + WINDOW_FACTOR * (problem.taps > 1)
         gather += cost.prologue_instructions(problem) * config.pixels / config.threads
@@ -88,6 +90,10 @@ class FmaChoice(CudaChoice[FmaConfig]):
         cache = STORE_FACTOR * storing
         if geometry.is_channels_last(problem.input):
             cache += blocks * config.pixels * problem.terms / min(problem.in_channels, 16) * SCATTERED_CYCLES
+        nbytes = (
+            blocks * depth * (config.channels * problem.weight.item_bytes + config.pixels * problem.input.item_bytes)
+        )
+        cache += L2_FACTOR * cost.l2_cycles(nbytes, target, target.multiprocessors)
         busy = cost.overlapped(issue, latency, cache, cost.memory_cycles(problem, target), sharpness=SHARPNESS)
         return cost.seconds(FIXED_CYCLES + busy + storing * (run == 1) * SCALAR_STORE_FACTOR, target)
 

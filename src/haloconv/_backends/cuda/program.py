@@ -13,6 +13,7 @@ from haloconv._backends.cuda.driver import checked, cu
 from haloconv._backends.cuda.launch import MAP_BYTES, POINTERS, Launch, TensorMap
 
 _ADDRESSES = [struct.Struct(f"{count}Q") for count in range(len(POINTERS) + 1)]  # a call may leave out the last
+_MOST_HEADS = 32  # ready tensor maps and pointers that a kernel keeps
 _MAP_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32", "tf32": "TFLOAT32"}
 _PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
@@ -69,6 +70,8 @@ class Kernel:
         self._parameter = ctypes.addressof(self._buffer) + self._start
         ctypes.memmove(self._parameter, blank, len(blank))
         self._parameter_list = ctypes.c_void_p(self._parameter)
+        self._head = memoryview(self._buffer).cast("B")[self._start :][: launch.pointers_offset + 8 * len(POINTERS)]
+        self._heads: dict[tuple[int, ...], bytes] = {}  # layers of one shape take turns, each on its own memory
         self._addresses: tuple[int, ...] = ()
         self._stream: int | None = None
 
@@ -92,13 +95,18 @@ class Kernel:
 
     def _point_at(self, addresses: tuple[int, ...]) -> None:
         before, self._addresses = self._addresses, ()
+        if head := self._heads.get(addresses):
+            self._head[:], self._addresses = head, addresses
+            return
         for i, view, encoded in self._maps:
             if not before:
                 ctypes.memmove(encoded, _encode(view, addresses[i]), MAP_BYTES)
             elif addresses[i] != before[i] and (status := _REPLACE_ADDRESS(encoded, ctypes.c_void_p(addresses[i]))):
                 checked((cu.CUresult(status),))
-        _ADDRESSES[len(addresses)].pack_into(self._buffer, self._start + self._launch.pointers_offset, *addresses)
-        self._addresses = addresses
+        _ADDRESSES[len(addresses)].pack_into(self._head, self._launch.pointers_offset, *addresses)
+        if len(self._heads) == _MOST_HEADS:
+            self._heads.clear()
+        self._heads[addresses], self._addresses = self._head.tobytes(), addresses
 
     def _launch_here(self, addresses: tuple[int, ...], stream: int) -> None:
         if addresses != self._addresses:

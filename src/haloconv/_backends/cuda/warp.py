@@ -16,28 +16,29 @@ from haloconv._problem import Axis, Problem, ceil_div, round_up
 _TILES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8))  # fragments, octets
 
 # The cost model's constants: see `cost.py`.
-LOAD_INSTRUCTIONS = 4.78
-WINDOW_INSTRUCTIONS = 0.528  # more for a load from a padded window
-TERM_INSTRUCTIONS = 2.56  # to take a term's number apart
-SPLIT_INSTRUCTIONS = 4.07  # to split a float32
-PRODUCT_INSTRUCTIONS = 3.45  # as many as issue while the tensor cores work on one
-SETUP_INSTRUCTIONS = 90.0
-LINE_CYCLES = 0.18  # for each cache line that a load touches
-CONFLICT_FACTOR = 0.261  # more for each pixel of a load that wants the same banks
-SCALAR_LINES = 0.566  # a load of one element from each line counts for so much of that
-LOAD_LATENCY = 469.0
-ALONE_CYCLES = 2.64  # for an instruction of a warp that waits on nothing but itself
-JOIN_CYCLES = 15.7  # to add a fragment of another warp
-BLOCK_CYCLES = 31.4
-SHARPNESS = 1.28
-STORE_FACTOR = 0.444
-MEMORY_FACTOR = 0.332
-L2_FACTOR = 0.52
-SCALAR_STORE_FACTOR = 0.146  # more, and hidden by nothing, for stores of one element
-REUSED_SHARE = 0.122  # of a patch's bytes that another tap has brought to the L1 cache
-SPREAD_CYCLES = 1700.0  # more, to start and end a block on every multiprocessor
-LOW_OCCUPANCY_WARPS = 20.8  # with so few resident, the cache is busy only half of the time
-FIXED_CYCLES = 157.0
+LOAD_INSTRUCTIONS = 3.76
+WINDOW_INSTRUCTIONS = 1.44  # more for a load from a padded window
+TERM_INSTRUCTIONS = 1.5  # to take a term's number apart
+SPLIT_INSTRUCTIONS = 5.44  # to split a float32
+PRODUCT_INSTRUCTIONS = 1.76  # as many as issue while the tensor cores work on one
+ROW_INSTRUCTIONS = 4.0  # for a sum that changes lanes in shared memory
+SETUP_INSTRUCTIONS = 117.0
+LINE_CYCLES = 0.271  # for each cache line that a load touches
+CONFLICT_FACTOR = 0.237  # more for each pixel of a load that wants the same banks
+SCALAR_LINES = 0.776  # a load of one element from each line counts for so much of that
+LOAD_LATENCY = 383.0
+ALONE_CYCLES = 2.83  # for an instruction of a warp that waits on nothing but itself
+JOIN_CYCLES = 23.3  # to add a fragment of another warp
+BLOCK_CYCLES = 97.3
+SHARPNESS = 1.14
+STORE_FACTOR = 0.274
+MEMORY_FACTOR = 0.699
+L2_FACTOR = 0.67
+SCALAR_STORE_FACTOR = 0.188  # more, and hidden by nothing, for stores of one element
+REUSED_SHARE = 0.439  # of a patch's bytes that another tap has brought to the L1 cache
+SPREAD_CYCLES = 763.0  # more, to start and end a block on every multiprocessor
+LOW_OCCUPANCY_WARPS = 6.47  # with so few resident, the cache is busy only half of the time
+FIXED_CYCLES = 429.0
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,14 @@ class WarpChoice(CudaChoice[WarpConfig]):
         """For NCHW at least two, so that four lanes' stores fill a sector. With one, more taps share a load's lines."""
         least = 1 if geometry.is_channels_last(self.problem.output) else min(self.config.octets, 2)
         return max(1 if self._loads["INPUT_ALONG_TERMS"] else self._run("INPUT_RUN"), least)
+
+    @functools.cached_property
+    def _output_run(self) -> int:
+        return params.epilogue_run(self.problem, 2 * self.config.fragments, 2 * self._pixel_group)
+
+    @property
+    def _stores_rows(self) -> bool:
+        return self._output_run == 1 and self.config.octets > 1 and not geometry.is_channels_last(self.problem.output)
 
     @functools.cached_property
     def _numbered(self) -> Problem:
@@ -172,15 +181,16 @@ class WarpChoice(CudaChoice[WarpConfig]):
         warps, tiles = blocks * config.warps, blocks * config.warps / config.split
         resident = max(65536 // (32 * config.warps * (fixed + step * self.batch_steps)), 1)
 
-        held = (2 * config.fragments, 2 * self._pixel_group)
-        run = params.epilogue_run(problem, *held)
-        ending = 4 * fragments * (2 + 4 / run)
+        run, held, lanes = self._output_run, (2 * config.fragments, 2 * self._pixel_group), (8, 4)
+        if self._stores_rows:
+            held, lanes = (1, 1), (1, min(pixels, 32))
+        ending = 4 * fragments * (2 + 4 / run + ROW_INSTRUCTIONS * self._stores_rows)
         looping = rounds * self.batch_steps * self._step_instructions()
         issue = (warps * (looping + SETUP_INSTRUCTIONS) + tiles * ending) / 4
         channels = min(channels, problem.out_channels)
         cache = warps * self._steps * self._step_lines() * LINE_CYCLES
         cache *= 1 + LOW_OCCUPANCY_WARPS / (min(resident, blocks) * config.warps)
-        storing = cost.store_cycles(problem, tiles * channels * pixels, run, held, (8, 4))
+        storing = cost.store_cycles(problem, tiles * channels * pixels, run, held, lanes)
         cache += STORE_FACTOR * storing
         patch_bytes = pixels * problem.input.item_bytes * (REUSED_SHARE if problem.taps > 1 else 1)
         filter_bytes = channels * problem.weight.item_bytes * min(tiles, self._tiles[0] * problem.groups)
@@ -214,13 +224,14 @@ class WarpChoice(CudaChoice[WarpConfig]):
             "PIXEL_GROUP": self._pixel_group,
             "WARPS": config.warps,
             "SPLIT": config.split,
+            "STORES_ROWS": self._stores_rows,
             "FEW_BLOCKS": self.target.multiprocessors // 3,  # so few leave room for a successor's at once
             "STEP_LANES": _step_terms(problem) // _unit_terms(problem),
             "BATCH_STEPS": self.batch_steps,
         }
         values = params.problem_values(self._numbered, large)
         values += params.divisor(self._tiles[0], large) + params.divisor(problem.groups, large)
-        shared_bytes = 512 * config.warps * config.fragments * config.octets if config.split > 1 else 0
+        shared_bytes = 512 * config.warps * config.fragments * config.octets * (config.split > 1 or self._stores_rows)
         text = stub("warp.cu", settings, f"#define ARCH {self.target.capability}\n")
         return Launch("haloconv_warp", text, self._blocks, 32 * config.warps, shared_bytes, values)
 

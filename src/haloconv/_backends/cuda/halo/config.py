@@ -169,6 +169,11 @@ class Layout:
         return consumer, left // (32 * self.config.producer_warps) // 8 * 8
 
     @property
+    def is_short_of_registers(self) -> bool:
+        """Whether a consumer has room for its sums and a plain loop, but spills anything more."""
+        return self.thread_sums >= 96 and self.registers[0] - self.consumer_need < 8
+
+    @property
     def lane_runs(self) -> int:
         """Neighbouring lanes that take neighbouring runs. Few suit the banks, and many a line of global memory."""
         if self.access.along_channels:

@@ -9,76 +9,79 @@ from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
 from haloconv._problem import ceil_div, round_up
 
 # The main loop.
-WGMMA_FACTOR = 1.19  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
-MMA_FACTOR = 2.76
-SHARED_FACTOR = 0.753  # over the time of moving 128 bytes a cycle through shared memory
-MMA_SHARED_FACTOR = 1.59
-FEW_WARPS_FACTOR = 0.152  # more, with only one warp to each scheduler
-STEP_CYCLES = 8.41  # that a team loses between two steps, which another team can use
-MMA_STEP_CYCLES = 39.3
-SPLIT_CYCLES = 23.8  # the same for each sum of a thread, where float32 is split
-CONTENTION_CYCLES = 0.000863  # for each byte that threads store beside the tensor cores' reads
-BUSY_LOADERS_FACTOR = 0.259  # more beside six transposing warps
-PRODUCT_LATENCY = 48.5  # from one wgmma to the next on the same sums
+WGMMA_FACTOR = 1.29  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
+MMA_FACTOR = 3.51
+SHARED_FACTOR = 1.03  # over the time of moving 128 bytes a cycle through shared memory
+MMA_SHARED_FACTOR = 2.39
+FEW_WARPS_FACTOR = 0.0982  # more, with only one warp to each scheduler
+STEP_CYCLES = 36.6  # that a team loses between two steps, which another team can use
+MMA_STEP_CYCLES = 78.8
+SPLIT_CYCLES = 30.0  # the same for each sum of a thread, where float32 is split
+CONTENTION_CYCLES = 0.000926  # for each byte that threads store beside the tensor cores' reads
+BUSY_LOADERS_FACTOR = 0.255  # more beside six transposing warps
+PRODUCT_LATENCY = 41.4  # from one wgmma to the next on the same sums
 # Loading.
-LOAD_LATENCY = 189.0
-HELD_SHARE = 0.801  # of a step, for which wgmma still holds the stage before
-REQUEST_CYCLES = 66.9  # for a stage, whatever its size
-ROW_CYCLES = 0.017  # of the copy engine
-HALF_SLAB_ROWS = 0.506  # more for a row of a slab that is not a whole line
-ZERO_ROW_CYCLES = 0.494  # more for a row that lies outside its array
-CUT_ROW_CYCLES = 2.06  # the same where the channels end within it
-UNALIGNED_FACTOR = 1.53  # as much again for pixels that start within a sector
-RAW_STAGE_CYCLES = 136.0
-RAW_AHEAD_FACTOR = 0.685  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 6.39  # for a load or store of a transposing thread
+LOAD_LATENCY = 448.0
+HELD_SHARE = 0.656  # of a step, for which wgmma still holds the stage before
+REQUEST_CYCLES = 111.0  # for a stage, whatever its size
+ROW_CYCLES = 0.0706  # of the copy engine
+HALF_SLAB_ROWS = 0.481  # more for a row of a slab that is not a whole line
+ZERO_ROW_CYCLES = 2.82  # more for a row that lies outside its array
+ZERO_UNIT_ROWS = 0.936  # as many more of those for each 16 bytes of a raw box
+CUT_ROW_CYCLES = 4.65  # the same where the channels end within it
+UNALIGNED_FACTOR = 1.11  # as much again for pixels that start within a sector
+RAW_STAGE_CYCLES = 147.0
+RAW_AHEAD_FACTOR = 0.478  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 6.09  # for a load or store of a transposing thread
+STRIDED_FACTOR = 1.7  # more where a stride makes their banks conflict
 PROLOGUE_CYCLES = 14.0
-BATCH_LATENCY = 256.0  # of loads to registers
-MEMORY_LATENCY = 1020.0  # more where they miss the L2 cache
-HELD_TASK_CYCLES = 16.2  # more for each load of a thread that is in flight with them
-TASK_CYCLES = 0.574  # for a load or store of a thread, as other warps share its scheduler
-SPLIT_LOAD_CYCLES = 8.6  # to split a float32
-LINE_CYCLES = 1.18  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 0.582
-ASYNC_CYCLES = 47.4  # for a copy of a thread
-ASYNC_LINE_CYCLES = 1.11
-SEEK_CYCLES = 189.0  # for a task, once a tile
-FILTER_COPY_CYCLES = 1.85  # for a copy of the warp that loads the filter without the engine
+BATCH_LATENCY = 254.0  # of loads to registers
+MEMORY_LATENCY = 1840.0  # more where they miss the L2 cache
+HELD_TASK_CYCLES = 15.0  # more for each load of a thread that is in flight with them
+TASK_CYCLES = 2.8  # for a load or store of a thread, as other warps share its scheduler
+SPLIT_LOAD_CYCLES = 8.76  # to split a float32
+LINE_CYCLES = 1.23  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 1.11
+ASYNC_CYCLES = 58.7  # for a copy of a thread
+ASYNC_LINE_CYCLES = 1.3
+SEEK_CYCLES = 175.0  # for a task, once a tile
+FILTER_COPY_CYCLES = 11.2  # for a copy of the warp that loads the filter without the engine
 # The epilogue.
-TILE_CYCLES = 317.0
-PASS_CYCLES = 10.7
-STAGING_CYCLES = 2.63  # for a sum of a thread
+TILE_CYCLES = 131.0
+PASS_CYCLES = 67.5
+STAGING_CYCLES = 4.77  # for a sum of a thread
 MOMENT_CYCLES = 8.0  # the same, to gather its moments
-THREAD_STORE_CYCLES = 18.2  # for a store of a thread
-WARP_STORE_PIXELS = 1.02  # as many more as a team of few pixels seems to store
-STORE_ROW_CYCLES = 0.144  # of the copy engine
-STORE_BYTE_CYCLES = 0.0353
-STORE_LINE_CYCLES = 0.463
-CUT_LINE_CYCLES = 1.44  # more where the channels end within it
-PART_SECTOR_CYCLES = 1.81
-SHARED_QUEUE_FACTOR = 1.4  # where threads both load and store, and so hold each other up
-HIDDEN_SHARE = 0.0728  # of the epilogue that does not hold up the loaders
+THREAD_STORE_CYCLES = 50.4  # for a store of a thread
+SPILL_CYCLES = 23.4  # for a pixel, where the addresses of those stores do not fit the registers
+WARP_STORE_PIXELS = 2.64  # as many more as a team of few pixels seems to store
+STORE_ROW_CYCLES = 0.423  # of the copy engine
+STORE_BYTE_CYCLES = 0.034
+STORE_LINE_CYCLES = 1.9
+CUT_LINE_CYCLES = 2.21  # more where the channels end within it
+PART_SECTOR_CYCLES = 1.8
+SHARED_QUEUE_FACTOR = 1.05  # where threads both load and store, and so hold each other up
+HIDDEN_SHARE = 0.161  # of the epilogue that does not hold up the loaders
 # The launch.
-START_CYCLES = 449.0
-CROWDED_CYCLES = 130.0  # more where a block cannot start beside its predecessor's
-MAP_CYCLES = 1000.0  # more until the copy engine has its first input
-SECOND_BLOCK_CYCLES = 818.0
-FILL_SHARE = 0.172  # of a chunk's loading, before the first products
-HAND_ON_CYCLES = 1470.0
-COLLECT_CYCLES = 20.9  # for each block that helps with a tile
-COLLECT_BYTE_CYCLES = 0.0519
-PACK_CYCLES = 3020.0
-PACK_FACTOR = 1.34  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.11
-TILE_SHARPNESS = 2.08
-MEMORY_SHARPNESS = 2.69
-NARROW_ROW_BYTES = 947.0  # what a request to the L2 cache costs beside its data
-NARROW_FILTER_BYTES = 737.0
-MERGED_SHARE = 0.338  # of the requests that another block makes too
-PORT_BYTES = 960.0  # a cycle, to one multiprocessor
-L2_BYTES = 956.0  # the same while all of them are loading
-IDLE_SHARE = 0.0421  # how far idle multiprocessors leave memory idle too
-MEMORY_FACTOR = 0.91
+START_CYCLES = 823.0
+CROWDED_CYCLES = 186.0  # more where a block cannot start beside its predecessor's
+MAP_CYCLES = 798.0  # more until the copy engine has its first input
+SECOND_BLOCK_CYCLES = 1010.0
+FILL_SHARE = 0.155  # of a chunk's loading, before the first products
+HAND_ON_CYCLES = 1250.0
+COLLECT_CYCLES = 115.0  # for each block that helps with a tile
+COLLECT_BYTE_CYCLES = 0.0604
+PACK_CYCLES = 4210.0
+PACK_FACTOR = 1.38  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.25
+TILE_SHARPNESS = 3.72
+MEMORY_SHARPNESS = 2.27
+NARROW_ROW_BYTES = 815.0  # what a request to the L2 cache costs beside its data
+NARROW_FILTER_BYTES = 407.0
+MERGED_SHARE = 0.48  # of the requests that another block makes too
+PORT_BYTES = 232.0  # a cycle, to one multiprocessor
+L2_BYTES = 405.0  # the same while all of them are loading
+IDLE_SHARE = 0.346  # how far idle multiprocessors leave memory idle too
+MEMORY_FACTOR = 0.883
 
 
 def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
@@ -140,6 +143,15 @@ def _engine_cycles(layout: Layout) -> float:
         else:
             lines = tiling.raw_box[0] * max(tiling.raw_box[1] * problem.input.item_bytes // 128, 1)
             halo_rows = shape.pieces * layout.chunk_channels * lines
+            zero_rows += (
+                halo_rows
+                / lines
+                * math.prod(tiling.raw_box)
+                * problem.input.item_bytes
+                / 16
+                * (1 - present)
+                * ZERO_UNIT_ROWS
+            )
         rows, zero_rows = rows + halo_rows, zero_rows + halo_rows * (1 - present)
     return rows * ROW_CYCLES + zero_rows * ZERO_ROW_CYCLES + cut_rows * CUT_ROW_CYCLES
 
@@ -165,6 +177,7 @@ def _thread_cycles(layout: Layout) -> float:
     splitting = SPLIT_LOAD_CYCLES * access.splits * config.pixel_run * access.unit_channels + transforming
     if config.loader == TRANSPOSING:
         units = config.shape.pieces * config.row_bytes // 16
+        accesses *= 1 + STRIDED_FACTOR * (access.problem.axes[1].stride > 1)
         return units * (RAW_STAGE_CYCLES / layout.raw_units + layout.tasks * (accesses * TRANSPOSE_CYCLES + splitting))
     if access.along_channels:
         lines = config.shape.pieces * tiling.piece_slots * 1.0
@@ -202,7 +215,9 @@ def _traffic_cycles(layout: Layout) -> float:
     filter_rows = access.planes * problem.taps * layout.filter_rows
     # Blocks that ask for the same lines at the same time share the requests.
     input_requests = input_bytes * (1 + NARROW_ROW_BYTES / _input_row_bytes(layout))
-    input_requests *= 1 - MERGED_SHARE * (1 - 1 / min(layout.tiling.channel_tiles, 8))
+    input_requests *= 1 - MERGED_SHARE * (1 - 1 / min(layout.tiling.channel_tiles, 8)) * cost.cached_share(
+        access.given, access.target
+    )
     requests = input_requests + filter_rows * (row_bytes + NARROW_FILTER_BYTES)
     busy = min(layout.blocks / access.target.multiprocessors, 1)
     return cost.overlapped((input_bytes + filter_rows * row_bytes) / PORT_BYTES, requests * busy / L2_BYTES)
@@ -242,6 +257,7 @@ def _epilogue_cycles(layout: Layout) -> float:
         rows = shape.channels * shape.pixels * output.item_bytes / layout.line_bytes
         return cycles + rows * STORE_ROW_CYCLES * (1 if passes > config.staging_buffers else 0.25)
     locating = 2 if shape.piece_rows == FLAT and geometry.is_channels_last(output) else 1
+    cycles += SPILL_CYCLES * config.pass_pixels * passes * (passes > 1 and layout.is_short_of_registers)
     return cycles + layout.thread_sums / layout.output_run * THREAD_STORE_CYCLES * locating * (
         1 + WARP_STORE_PIXELS / shape.team_pixels
     )

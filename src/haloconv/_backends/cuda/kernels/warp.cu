@@ -84,8 +84,20 @@ struct Step {
 };
 
 // Shared memory is [warp][octet][fragment][lane] of four floats.
-DEVICE u32 partial_at(int warp, int octet, int fragment) {
-  return shared_base() + (((warp * OCTETS + octet) * FRAGMENTS + fragment) * 32 + thread_index() % 32) * 16;
+DEVICE u32 partial_at(int warp, int octet, int fragment, int lane = thread_index() % 32) {
+  return shared_base() + (((warp * OCTETS + octet) * FRAGMENTS + fragment) * 32 + lane) * 16;
+}
+
+// With a skew, planes are numbered as if padded to whole blocks.
+template <class Block>
+DEVICE void store_numbered(const Problem& p, const Block& block, Index group, Index channel, Index pixel) {
+  if constexpr (PLANE_SKEW == 0) {
+    store_block(p, block, group, channel, pixel);
+  } else {
+    const Pixel start = output_pixel(p, pixel);
+    const Index pixels = pixel < Index(p.pixels) ? Index(p.in_size[0]) - start.at[0] : 0;
+    store_block(p, block, group, channel, pixels, [&](int j) { return Pixel{start.sample, {start.at[0] + j}}; });
+  }
 }
 
 DEVICE void store_tile(const Problem& p, const Sums& sums, int warp, Index group, Index channel, Index tile_pixel) {
@@ -104,14 +116,32 @@ DEVICE void store_tile(const Problem& p, const Sums& sums, int warp, Index group
         sum = part ? sum + widen<float>(four, e) : widen<float>(four, e);
       }
     }
-    const Index pixel = tile_pixel + first * 8 + thread_index() % 4 * 2 * PIXEL_GROUP;
-    if constexpr (PLANE_SKEW == 0) {
-      store_block(p, block, group, channel, pixel);
-    } else {  // planes are numbered as if padded to whole blocks
-      const Pixel start = output_pixel(p, pixel);
-      const Index pixels = pixel < Index(p.pixels) ? Index(p.in_size[0]) - start.at[0] : 0;
-      store_block(p, block, group, channel, pixels, [&](int j) { return Pixel{start.sample, {start.at[0] + j}}; });
+    store_numbered(p, block, group, channel, tile_pixel + first * 8 + thread_index() % 4 * 2 * PIXEL_GROUP);
+  }
+}
+
+// Where pixels can only be stored one by one, as in planes of an odd size, neighbouring lanes take neighbouring pixels
+// from shared memory. Then a store fills its sectors.
+DEVICE void store_rows(const Problem& p, int warp, Index group, Index tile_channel, Index tile_pixel) {
+  constexpr u32 PIXELS = 8 * OCTETS, TASKS = PIXELS * 8 * FRAGMENTS;
+#pragma unroll
+  for (u32 first = 0; first < TASKS; first += 32 * SPLIT) {
+    const u32 task = first + u32(thread_index()) % (32 * SPLIT), pixel = task % PIXELS, pair = task / PIXELS;
+    if (task >= TASKS) break;
+    const u32 octet = pixel / (8 * PIXEL_GROUP) * PIXEL_GROUP + pixel % PIXEL_GROUP, column = pixel / PIXEL_GROUP % 8;
+    float block[2][1] = {};
+#pragma unroll
+    for (int part = 0; part < SPLIT; part++) {
+      const u32 at =
+          partial_at(warp / SPLIT * SPLIT + part, octet, pair % FRAGMENTS, pair / FRAGMENTS * 4 + column / 2);
+      const Bits<16> four = load_shared<16>(at);
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        const float sum = as_float(column % 2 ? four.word[2 * i + 1] : four.word[2 * i]);
+        block[i][0] = part ? block[i][0] + sum : sum;
+      }
     }
+    store_numbered(p, block, group, tile_channel + 2 * pair, tile_pixel + pixel);
   }
 }
 
@@ -120,7 +150,8 @@ KERNEL(32 * WARPS, 1) haloconv_warp(const GRID_CONSTANT Params params) {
   const int warp = warp_uniform(thread_index() / 32), g = thread_index() % 32 / 4, t = u32(thread_index()) % 4;
   // Neighbouring warps take tiles whose input shares cache lines: other channels of the same pixels, and other groups.
   Index rest = Index(block_index()) * (WARPS / SPLIT) + warp / SPLIT;
-  const Index channel = params.channel_tiles.peel(rest) * 16 * FRAGMENTS + g * 2 * FRAGMENTS;
+  const Index tile_channel = params.channel_tiles.peel(rest) * 16 * FRAGMENTS;
+  const Index channel = tile_channel + g * 2 * FRAGMENTS;
   const Index group = params.groups.peel(rest), tile_pixel = rest * 8 * OCTETS;
   const bool has_tile = tile_pixel < Index(p.pixels);
 
@@ -150,13 +181,17 @@ KERNEL(32 * WARPS, 1) haloconv_warp(const GRID_CONSTANT Params params) {
   }
 
   admit_successor();
-  if constexpr (SPLIT > 1) {
+  if constexpr (SPLIT > 1 || STORES_ROWS) {
 #pragma unroll
     for (int n = 0; n < OCTETS * FRAGMENTS; n++) {
       const int j = n / FRAGMENTS, i = n % FRAGMENTS;
       store_shared<16>(partial_at(warp, j, i), narrow<float>(sums[j][i]));
     }
-    sync_block();
+    SPLIT > 1 ? sync_block() : sync_warp();
   }
-  if (has_tile) store_tile(p, sums, warp, group, channel, tile_pixel);
+  if (!has_tile) return;
+  if constexpr (STORES_ROWS)
+    store_rows(p, warp, group, tile_channel, tile_pixel);
+  else
+    store_tile(p, sums, warp, group, channel, tile_pixel);
 }
