@@ -67,6 +67,11 @@ def test_large_vae_layers_run_on_wgmma_with_no_scratch_but_the_filter(mode):
             assert choice.packed_bytes == (0 if mode == "nhwc" else 2 * case.k * case.c * 9)
 
 
+@pytest.mark.parametrize(("card", "kernel"), [("h100", "wgmma"), ("rtx3090", "fma"), ("rtx4090", "fma")])
+def test_float32_is_split_only_where_tensor_cores_are_fast_enough(card, kernel):
+    assert _planner.ranked(CUDA, SUITES["vae"][2].problem(MODES["fp32"]), CARDS[card])[0].kernel == kernel
+
+
 def test_a_new_image_size_reuses_its_tiles_kernel():
     stubs = {}
     for height, width in (512, 384), (520, 392), (1024, 768), (1000, 1000), (2048, 1096):

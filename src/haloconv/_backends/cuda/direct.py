@@ -22,21 +22,22 @@ _MOST_REGISTERS = 200
 _PREFETCH_REGISTERS = 32
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 1.61  # for an instruction
-FEW_WARPS_CYCLES = 0.147  # more, with one warp to a scheduler
-LOAD_INSTRUCTIONS = 5.31
-READ_INSTRUCTIONS = 1.22  # as many as issue while shared memory delivers four weights
-SETUP_INSTRUCTIONS = 27.6
-STAGING_INSTRUCTIONS = 77.5  # to bring one weight to shared memory
-LINE_CYCLES = 0.192  # for each cache line that a load touches
-STAGING_LATENCY = 830.0
-STEP_LATENCY = 755.0
-ALONE_CYCLES = 1.39  # for an instruction of a warp that waits on nothing but itself
-FIXED_CYCLES = 1280.0
-SHARPNESS = 2.91
-MEMORY_FACTOR = 1.05
-L2_FACTOR = 0.954
-STORE_FACTOR = 2.14
+ISSUE_CYCLES = 1.6  # for an instruction
+FEW_WARPS_CYCLES = 0.148  # more, with one warp to a scheduler
+LOAD_INSTRUCTIONS = 5.21
+READ_INSTRUCTIONS = 1.21  # as many as issue while shared memory delivers four weights
+SETUP_INSTRUCTIONS = 27.3
+STAGING_INSTRUCTIONS = 71.4  # to bring one weight to shared memory
+LINE_CYCLES = 0.27  # for each cache line that a load touches
+STRIDED_FACTOR = 1.35  # more with a stride, where fewer lines are still in the L1 cache
+STAGING_LATENCY = 804.0
+STEP_LATENCY = 713.0
+ALONE_CYCLES = 1.55  # for an instruction of a warp that waits on nothing but itself
+FIXED_CYCLES = 1270.0
+SHARPNESS = 2.81
+MEMORY_FACTOR = 0.94
+L2_FACTOR = 0.812
+STORE_FACTOR = 2.03
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,7 @@ class DirectChoice(CudaChoice[DirectConfig]):
         )
         cache = blocks * _THREADS / 32 * steps * rows * loads * lines * LINE_CYCLES
         held, lanes = (config.channels, config.columns), (across, 32 // across)
+        cache *= 1 + STRIDED_FACTOR * (problem.axes[1].stride > 1)
         cache += STORE_FACTOR * cost.store_cycles(
             problem, problem.output.size / min(self._grid[3], target.multiprocessors), self._output_run, held, lanes
         )

@@ -47,19 +47,19 @@ _CONFIGS = (
 )
 
 # The cost model's constants: see `cost.py`.
-ISSUE_CYCLES = 1.07  # for an instruction
-GATHER_INSTRUCTIONS = 14.4  # for an element of a patch
+ISSUE_CYCLES = 1.06  # for an instruction
+GATHER_INSTRUCTIONS = 14.5  # for an element of a patch
 SETUP_INSTRUCTIONS = 121.0
-STEP_LATENCY = 234.0
-ALONE_CYCLES = 0.744  # for an instruction of a warp that waits on nothing but itself
-SCALAR_STORE_FACTOR = 0.455  # more, and hidden by nothing, for stores of one element
-STORE_FACTOR = 0.42
-READ_INSTRUCTIONS = 12.6  # as many as issue while shared memory delivers a quad
-L2_FACTOR = 1.13
-FIXED_CYCLES = 239.0
+STEP_LATENCY = 235.0
+ALONE_CYCLES = 0.75  # for an instruction of a warp that waits on nothing but itself
+SCALAR_STORE_FACTOR = 0.454  # more, and hidden by nothing, for stores of one element
+STORE_FACTOR = 0.419
+READ_INSTRUCTIONS = 12.4  # as many as issue while shared memory delivers a quad
+L2_FACTOR = 1.14
+FIXED_CYCLES = 240.0
 WINDOW_FACTOR = 0.441  # more for a gather through a window
-SHARPNESS = 1.42
-SCATTERED_CYCLES = 0.931  # for an element that has a cache line to itself
+SHARPNESS = 1.41
+SCATTERED_CYCLES = 0.928  # for an element that has a cache line to itself
 
 
 class FmaChoice(CudaChoice[FmaConfig]):

@@ -16,29 +16,29 @@ from haloconv._problem import Axis, Problem, ceil_div, round_up
 _TILES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8))  # fragments, octets
 
 # The cost model's constants: see `cost.py`.
-LOAD_INSTRUCTIONS = 3.76
-WINDOW_INSTRUCTIONS = 1.44  # more for a load from a padded window
-TERM_INSTRUCTIONS = 1.5  # to take a term's number apart
-SPLIT_INSTRUCTIONS = 5.44  # to split a float32
-PRODUCT_INSTRUCTIONS = 1.76  # as many as issue while the tensor cores work on one
-ROW_INSTRUCTIONS = 4.0  # for a sum that changes lanes in shared memory
-SETUP_INSTRUCTIONS = 117.0
-LINE_CYCLES = 0.271  # for each cache line that a load touches
-CONFLICT_FACTOR = 0.237  # more for each pixel of a load that wants the same banks
-SCALAR_LINES = 0.776  # a load of one element from each line counts for so much of that
-LOAD_LATENCY = 383.0
-ALONE_CYCLES = 2.83  # for an instruction of a warp that waits on nothing but itself
-JOIN_CYCLES = 23.3  # to add a fragment of another warp
-BLOCK_CYCLES = 97.3
-SHARPNESS = 1.14
-STORE_FACTOR = 0.274
-MEMORY_FACTOR = 0.699
-L2_FACTOR = 0.67
-SCALAR_STORE_FACTOR = 0.188  # more, and hidden by nothing, for stores of one element
-REUSED_SHARE = 0.439  # of a patch's bytes that another tap has brought to the L1 cache
-SPREAD_CYCLES = 763.0  # more, to start and end a block on every multiprocessor
-LOW_OCCUPANCY_WARPS = 6.47  # with so few resident, the cache is busy only half of the time
-FIXED_CYCLES = 429.0
+LOAD_INSTRUCTIONS = 3.26
+WINDOW_INSTRUCTIONS = 1.46  # more for a load from a padded window
+TERM_INSTRUCTIONS = 1.54  # to take a term's number apart
+SPLIT_INSTRUCTIONS = 5.58  # to split a float32
+PRODUCT_INSTRUCTIONS = 1.71  # as many as issue while the tensor cores work on one
+ROW_INSTRUCTIONS = 3.86  # for a sum that changes lanes in shared memory
+SETUP_INSTRUCTIONS = 120.0
+LINE_CYCLES = 0.316  # for each cache line that a load touches
+CONFLICT_FACTOR = 0.206  # more for each pixel of a load that wants the same banks
+SCALAR_LINES = 0.573  # a load of one element from each line counts for so much of that
+LOAD_LATENCY = 437.0
+ALONE_CYCLES = 2.63  # for an instruction of a warp that waits on nothing but itself
+JOIN_CYCLES = 23.1  # to add a fragment of another warp
+BLOCK_CYCLES = 94.4
+SHARPNESS = 1.15
+STORE_FACTOR = 0.357
+MEMORY_FACTOR = 0.648
+L2_FACTOR = 0.751
+SCALAR_STORE_FACTOR = 0.26  # more, and hidden by nothing, for stores of one element
+REUSED_SHARE = 0.425  # of a patch's bytes that another tap has brought to the L1 cache
+SPREAD_CYCLES = 682.0  # more, to start and end a block on every multiprocessor
+LOW_OCCUPANCY_WARPS = 6.91  # with so few resident, the cache is busy only half of the time
+FIXED_CYCLES = 387.0
 
 
 @dataclass(frozen=True)
@@ -187,6 +187,8 @@ class WarpChoice(CudaChoice[WarpConfig]):
         ending = 4 * fragments * (2 + 4 / run + ROW_INSTRUCTIONS * self._stores_rows)
         looping = rounds * self.batch_steps * self._step_instructions()
         issue = (warps * (looping + SETUP_INSTRUCTIONS) + tiles * ending) / 4
+        multiplied = tiles * channels * pixels * problem.terms * products(operand_type(problem)[1])
+        issue = max(issue, multiplied * 8 / _unit_terms(problem) / target.tensor_fma_per_cycle)
         channels = min(channels, problem.out_channels)
         cache = warps * self._steps * self._step_lines() * LINE_CYCLES
         cache *= 1 + LOW_OCCUPANCY_WARPS / (min(resident, blocks) * config.warps)

@@ -9,79 +9,81 @@ from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
 from haloconv._problem import ceil_div, round_up
 
 # The main loop.
-WGMMA_FACTOR = 1.29  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
-MMA_FACTOR = 3.51
-SHARED_FACTOR = 1.03  # over the time of moving 128 bytes a cycle through shared memory
-MMA_SHARED_FACTOR = 2.39
-FEW_WARPS_FACTOR = 0.0982  # more, with only one warp to each scheduler
-STEP_CYCLES = 36.6  # that a team loses between two steps, which another team can use
-MMA_STEP_CYCLES = 78.8
-SPLIT_CYCLES = 30.0  # the same for each sum of a thread, where float32 is split
-CONTENTION_CYCLES = 0.000926  # for each byte that threads store beside the tensor cores' reads
-BUSY_LOADERS_FACTOR = 0.255  # more beside six transposing warps
-PRODUCT_LATENCY = 41.4  # from one wgmma to the next on the same sums
+WGMMA_FACTOR = 1.3  # over the tensor cores' nominal time, as the card slows its clock to stay within its power
+MMA_FACTOR = 3.57
+SHARED_FACTOR = 1.05  # over the time of moving 128 bytes a cycle through shared memory
+MMA_SHARED_FACTOR = 2.37
+FEW_WARPS_FACTOR = 0.0983  # more, with only one warp to each scheduler
+STEP_CYCLES = 36.3  # that a team loses between two steps, which another team can use
+MMA_STEP_CYCLES = 78.6
+SPLIT_CYCLES = 30.1  # the same for each sum of a thread, where float32 is split
+CONTENTION_CYCLES = 0.000928  # for each byte that threads store beside the tensor cores' reads
+BUSY_LOADERS_FACTOR = 0.239  # more beside six transposing warps
+PRODUCT_LATENCY = 43.1  # from one wgmma to the next on the same sums
 # Loading.
-LOAD_LATENCY = 448.0
-HELD_SHARE = 0.656  # of a step, for which wgmma still holds the stage before
-REQUEST_CYCLES = 111.0  # for a stage, whatever its size
-ROW_CYCLES = 0.0706  # of the copy engine
-HALF_SLAB_ROWS = 0.481  # more for a row of a slab that is not a whole line
-ZERO_ROW_CYCLES = 2.82  # more for a row that lies outside its array
-ZERO_UNIT_ROWS = 0.936  # as many more of those for each 16 bytes of a raw box
-CUT_ROW_CYCLES = 4.65  # the same where the channels end within it
-UNALIGNED_FACTOR = 1.11  # as much again for pixels that start within a sector
-RAW_STAGE_CYCLES = 147.0
-RAW_AHEAD_FACTOR = 0.478  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 6.09  # for a load or store of a transposing thread
-STRIDED_FACTOR = 1.7  # more where a stride makes their banks conflict
+LOAD_LATENCY = 414.0
+HELD_SHARE = 0.657  # of a step, for which wgmma still holds the stage before
+REQUEST_CYCLES = 110.0  # for a stage, whatever its size
+ROW_CYCLES = 0.07  # of the copy engine
+HALF_SLAB_ROWS = 0.482  # more for a row of a slab that is not a whole line
+ZERO_ROW_CYCLES = 2.63  # more for a row that lies outside its array
+ZERO_UNIT_ROWS = 0.851  # as many more of those for each 16 bytes of a raw box
+CUT_ROW_CYCLES = 4.62  # the same where the channels end within it
+UNALIGNED_FACTOR = 1.09  # as much again for pixels that start within a sector
+RAW_STAGE_CYCLES = 155.0
+RAW_AHEAD_FACTOR = 0.45  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 5.64  # for a load or store of a transposing thread
+WIDE_FACTOR = 1.52  # more for runs of 8 pixels
+NARROW_SLOT_FACTOR = 1.02  # and more of that where their slots have 32 bytes
+STRIDED_FACTOR = 0.997  # more where a stride makes their banks conflict
 PROLOGUE_CYCLES = 14.0
-BATCH_LATENCY = 254.0  # of loads to registers
-MEMORY_LATENCY = 1840.0  # more where they miss the L2 cache
-HELD_TASK_CYCLES = 15.0  # more for each load of a thread that is in flight with them
-TASK_CYCLES = 2.8  # for a load or store of a thread, as other warps share its scheduler
-SPLIT_LOAD_CYCLES = 8.76  # to split a float32
-LINE_CYCLES = 1.23  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 1.11
-ASYNC_CYCLES = 58.7  # for a copy of a thread
-ASYNC_LINE_CYCLES = 1.3
-SEEK_CYCLES = 175.0  # for a task, once a tile
-FILTER_COPY_CYCLES = 11.2  # for a copy of the warp that loads the filter without the engine
+BATCH_LATENCY = 249.0  # of loads to registers
+MEMORY_LATENCY = 1810.0  # more where they miss the L2 cache
+HELD_TASK_CYCLES = 15.3  # more for each load of a thread that is in flight with them
+TASK_CYCLES = 2.76  # for a load or store of a thread, as other warps share its scheduler
+SPLIT_LOAD_CYCLES = 8.91  # to split a float32
+LINE_CYCLES = 1.21  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 1.14
+ASYNC_CYCLES = 57.6  # for a copy of a thread
+ASYNC_LINE_CYCLES = 1.28
+SEEK_CYCLES = 174.0  # for a task, once a tile
+FILTER_COPY_CYCLES = 10.9  # for a copy of the warp that loads the filter without the engine
 # The epilogue.
-TILE_CYCLES = 131.0
-PASS_CYCLES = 67.5
-STAGING_CYCLES = 4.77  # for a sum of a thread
+TILE_CYCLES = 126.0
+PASS_CYCLES = 68.8
+STAGING_CYCLES = 4.65  # for a sum of a thread
 MOMENT_CYCLES = 8.0  # the same, to gather its moments
-THREAD_STORE_CYCLES = 50.4  # for a store of a thread
-SPILL_CYCLES = 23.4  # for a pixel, where the addresses of those stores do not fit the registers
-WARP_STORE_PIXELS = 2.64  # as many more as a team of few pixels seems to store
-STORE_ROW_CYCLES = 0.423  # of the copy engine
-STORE_BYTE_CYCLES = 0.034
-STORE_LINE_CYCLES = 1.9
-CUT_LINE_CYCLES = 2.21  # more where the channels end within it
-PART_SECTOR_CYCLES = 1.8
-SHARED_QUEUE_FACTOR = 1.05  # where threads both load and store, and so hold each other up
-HIDDEN_SHARE = 0.161  # of the epilogue that does not hold up the loaders
+THREAD_STORE_CYCLES = 50.0  # for a store of a thread
+SPILL_CYCLES = 23.3  # for a pixel, where the addresses of those stores do not fit the registers
+WARP_STORE_PIXELS = 2.65  # as many more as a team of few pixels seems to store
+STORE_ROW_CYCLES = 0.436  # of the copy engine
+STORE_BYTE_CYCLES = 0.0354
+STORE_LINE_CYCLES = 1.85
+CUT_LINE_CYCLES = 2.19  # more where the channels end within it
+PART_SECTOR_CYCLES = 1.71
+SHARED_QUEUE_FACTOR = 1.06  # where threads both load and store, and so hold each other up
+HIDDEN_SHARE = 0.162  # of the epilogue that does not hold up the loaders
 # The launch.
-START_CYCLES = 823.0
-CROWDED_CYCLES = 186.0  # more where a block cannot start beside its predecessor's
-MAP_CYCLES = 798.0  # more until the copy engine has its first input
-SECOND_BLOCK_CYCLES = 1010.0
-FILL_SHARE = 0.155  # of a chunk's loading, before the first products
-HAND_ON_CYCLES = 1250.0
-COLLECT_CYCLES = 115.0  # for each block that helps with a tile
-COLLECT_BYTE_CYCLES = 0.0604
-PACK_CYCLES = 4210.0
-PACK_FACTOR = 1.38  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.25
-TILE_SHARPNESS = 3.72
+START_CYCLES = 829.0
+CROWDED_CYCLES = 189.0  # more where a block cannot start beside its predecessor's
+MAP_CYCLES = 795.0  # more until the copy engine has its first input
+SECOND_BLOCK_CYCLES = 1020.0
+FILL_SHARE = 0.159  # of a chunk's loading, before the first products
+HAND_ON_CYCLES = 1280.0
+COLLECT_CYCLES = 116.0  # for each block that helps with a tile
+COLLECT_BYTE_CYCLES = 0.0595
+PACK_CYCLES = 4160.0
+PACK_FACTOR = 1.3  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.22
+TILE_SHARPNESS = 3.71
 MEMORY_SHARPNESS = 2.27
-NARROW_ROW_BYTES = 815.0  # what a request to the L2 cache costs beside its data
-NARROW_FILTER_BYTES = 407.0
-MERGED_SHARE = 0.48  # of the requests that another block makes too
-PORT_BYTES = 232.0  # a cycle, to one multiprocessor
-L2_BYTES = 405.0  # the same while all of them are loading
+NARROW_ROW_BYTES = 806.0  # what a request to the L2 cache costs beside its data
+NARROW_FILTER_BYTES = 401.0
+MERGED_SHARE = 0.496  # of the requests that another block makes too
+PORT_BYTES = 235.0  # a cycle, to one multiprocessor
+L2_BYTES = 403.0  # the same while all of them are loading
 IDLE_SHARE = 0.346  # how far idle multiprocessors leave memory idle too
-MEMORY_FACTOR = 0.883
+MEMORY_FACTOR = 0.879
 
 
 def _product_cycles(access: Access, tiling: Tiling) -> tuple[float, float]:
@@ -173,10 +175,11 @@ def _thread_cycles(layout: Layout) -> float:
     transforming = access.unit_channels * config.pixel_run * _prologue_cycles(layout)
     if config.loader == REWRITING:
         return config.shape.pieces * round_up(layout.tasks, 4) * transforming + RAW_STAGE_CYCLES
-    accesses = layout.task_loads + config.pixel_run * access.planes
+    accesses: float = layout.task_loads + config.pixel_run * access.planes
     splitting = SPLIT_LOAD_CYCLES * access.splits * config.pixel_run * access.unit_channels + transforming
     if config.loader == TRANSPOSING:
         units = config.shape.pieces * config.row_bytes // 16
+        accesses *= 1 + WIDE_FACTOR * (config.pixel_run == 8) * (1 + NARROW_SLOT_FACTOR * (config.row_bytes == 32))
         accesses *= 1 + STRIDED_FACTOR * (access.problem.axes[1].stride > 1)
         return units * (RAW_STAGE_CYCLES / layout.raw_units + layout.tasks * (accesses * TRANSPOSE_CYCLES + splitting))
     if access.along_channels:
