@@ -176,7 +176,7 @@ def _layouts(access: Access, tiling: Tiling) -> list[Layout]:
 def _stream_k(layout: Layout) -> Layout | None:
     if layout.access.problem.batch_invariant or layout.chunks < 4 or layout.tiling.tiles > 8 * layout.slots:
         return None
-    if layout.is_short_of_registers and layout.config.shape.pieces > 1:
+    if layout.is_short_of_registers and (layout.config.shape.pieces > 1 or layout.access.kernel == "mma"):
         return None
     shared = Layout(layout.access, replace(layout.config, stream_k=True))
     return (

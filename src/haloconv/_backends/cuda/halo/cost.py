@@ -16,6 +16,8 @@ MMA_SHARED_FACTOR = 2.37
 FEW_WARPS_FACTOR = 0.0983  # more, with only one warp to each scheduler
 STEP_CYCLES = 36.3  # that a team loses between two steps, which another team can use
 MMA_STEP_CYCLES = 78.6
+MMA_DRAIN_CYCLES = 150.0  # of a step, which no other team uses
+MMA_WIDE_CYCLES = 0.01  # for each byte stored from runs of 8 pixels, whose banks conflict
 SPLIT_CYCLES = 30.1  # the same for each sum of a thread, where float32 is split
 CONTENTION_CYCLES = 0.000928  # for each byte that threads store beside the tensor cores' reads
 BUSY_LOADERS_FACTOR = 0.239  # more beside six transposing warps
@@ -36,7 +38,7 @@ TRANSPOSE_CYCLES = 5.64  # for a load or store of a transposing thread
 WIDE_FACTOR = 1.52  # more for runs of 8 pixels
 NARROW_SLOT_FACTOR = 1.02  # and more of that where their slots have 32 bytes
 STRIDED_FACTOR = 0.997  # more where a stride makes their banks conflict
-PROLOGUE_CYCLES = 14.0
+PROLOGUE_CYCLES = 22.0
 BATCH_LATENCY = 249.0  # of loads to registers
 MEMORY_LATENCY = 1810.0  # more where they miss the L2 cache
 HELD_TASK_CYCLES = 15.3  # more for each load of a thread that is in flight with them
@@ -112,8 +114,8 @@ def rough_cycles(access: Access, tiling: Tiling) -> float:
     depth = ceil_div(problem.in_channels * access.operand_bytes, 32)
     halo = _input_bytes(access, tiling) * 32 / access.operand_bytes
     filter = problem.taps * min(shape.channels, problem.out_channels) * 32 * access.planes
-    by_threads = {ENGINE: 0, REWRITING: 0.1, TRANSPOSING: 0.028, ASYNC: 0.005, REGISTERS: 0.026}
-    loading = (halo + filter) / 63 + halo * by_threads[access.loaders(tiling)[0]]
+    by_threads = {ENGINE: 0, REWRITING: 0.0, TRANSPOSING: 0.028, ASYNC: 0.005, REGISTERS: 0.026}
+    loading = (halo + filter) / 63 + halo * (by_threads[access.loaders(tiling)[0]] + 0.08 * problem.transforms_input)
     outputs = shape.channels * shape.pixels
     tile = depth * math.hypot(problem.taps * max(_product_cycles(access, tiling)), loading) + 110
     tile += outputs * (problem.output.item_bytes / 220 + (not access.engine_store(shape)) / (7.4 * access.output_run))
@@ -240,6 +242,8 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
         * (feeding / tensor / SHARED_FACTOR) ** 2
     )
     busy *= 1 + BUSY_LOADERS_FACTOR * (config.producer_warps == 8 and config.loader == TRANSPOSING)
+    if access.kernel == "mma" and layout.consumer_threads > 128:  # its warps wait for a stage together
+        busy += steps * MMA_DRAIN_CYCLES + layout.halo_bytes * MMA_WIDE_CYCLES * (config.pixel_run == 8)
     sharing = max(layout.consumer_threads // 128, 1)
     alone = depth * max(tensor / sharing, PRODUCT_LATENCY * operands.products(access.planes))
     return busy, alone + steps * (
