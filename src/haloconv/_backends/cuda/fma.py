@@ -33,6 +33,7 @@ class FmaConfig:
         return 4 * (self.terms * rows + 32)  # with the skew that `fma_loader.cuh` draws
 
 
+_SPAN_TERMS = 768  # the longest running sum; ending one costs as much as a few terms
 _CONFIGS = (
     FmaConfig(256, 64, 8, 4, 4, 2, 2),
     FmaConfig(128, 128, 8, 4, 4, 2, 2),
@@ -111,6 +112,7 @@ class FmaChoice(CudaChoice[FmaConfig]):
             "TILE_CHANNELS": config.channels,
             "TILE_PIXELS": config.pixels,
             "TILE_TERMS": config.terms,
+            "SPAN_TERMS": _SPAN_TERMS * (problem.terms > _SPAN_TERMS),
             "CHANNEL_LANES": config.channel_lanes,
             "CHANNEL_QUADS": config.channel_quads,
             "PIXEL_QUADS": config.pixel_quads,

@@ -1,4 +1,4 @@
-// Tiled implicit GEMM on the FMA units. It takes every valid problem, and sums each output's terms in order.
+// Tiled implicit GEMM on the FMA units. It takes every valid problem.
 //
 // A block has TILE_CHANNELS x TILE_PIXELS outputs. A warp's lanes form a grid of CHANNEL_LANES x PIXEL_LANES, each with
 // 4 x 4 outputs, and that grid repeats CHANNEL_QUADS x PIXEL_QUADS times. So every read of shared memory is 16 bytes a
@@ -38,6 +38,23 @@ DEVICE void multiply_tile(Sums& sums, u32 filters, u32 patches) {
   }
 }
 
+// A running sum loses more the larger it is, so a long one starts afresh every SPAN_TERMS. The registers have no room
+// for the total, and an index that the compiler cannot know keeps it in local memory.
+struct Totals {
+  static constexpr int QUADS = sizeof(Sums) / 16;
+  struct alignas(16) Quad {
+    float value[4];
+  } quads[QUADS];
+  int zero;
+
+  template <class Change>
+  DEVICE void each(Sums& sums, Change change) {
+#pragma unroll
+    for (int n = 0; n < 4 * QUADS; n++)
+      change(sums[n / 16 / PIXEL_QUADS][n / 16 % PIXEL_QUADS][n / 4 % 4][n % 4], quads[zero + n / 4].value[n % 4]);
+  }
+};
+
 KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_fma(const GRID_CONSTANT Params params) {
   const Problem& p = params.problem;
   Index group = block_index();
@@ -50,6 +67,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_fma(const GRID_CONSTANT Params params)
   FilterLoader filters(p, group, tile_channel);
   PatchLoader patches(p, group, tile_pixel);
   Sums sums = {};
+  Totals totals;
+  totals.zero = p.terms < 0;
+  if constexpr (SPAN_TERMS > 0) totals.each(sums, [](float&, float& total) { total = 0; });
   admit_successor();
   wait_for_predecessor();
   filters.fetch(p, 0);
@@ -67,7 +87,11 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_fma(const GRID_CONSTANT Params params)
     if (next >= Index(p.terms)) break;
     const u32 used = stage;
     stage = other, other = used;
+    if constexpr (SPAN_TERMS > 0) {
+      if (next % SPAN_TERMS == 0) totals.each(sums, [](float& sum, float& total) { total += sum, sum = 0; });
+    }
   }
+  if constexpr (SPAN_TERMS > 0) totals.each(sums, [](float& sum, float& total) { sum += total; });
 
 #pragma unroll
   for (int i = 0; i < CHANNEL_QUADS; i++) {
