@@ -1,4 +1,4 @@
-"""Runs a Case with a given Choice, on the CPU back end, the CUDA emulator or a card, and checks every element.
+"""Runs a Case with a given Choice, on the CPU, on Vulkan, on the CUDA emulator or on a card, and checks every element.
 
 From a script, with tests/ on PYTHONPATH:
 
@@ -21,11 +21,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import emulator
+import numpy as np
 from cases import POISON, Case, Placed, Values, expected, poisoned
 
 from haloconv import _backends, _planner, _reference
 from haloconv._backends import Choice
 from haloconv._backends.cuda.target import CARDS
+from haloconv._backends.vulkan import adapter
+from haloconv._backends.vulkan.memory import Allocation
 
 
 class Runner(ABC):
@@ -119,6 +122,26 @@ class Cpu(Device):
 
     def download(self, memory: Any) -> Any:
         return memory
+
+
+class VulkanHost(Cpu):
+    """On host arrays, with the best adapter. `changes` to its limits steer the planner, and cut problems up."""
+
+    def __init__(self, **changes: Any) -> None:
+        Device.__init__(self, "vulkan")
+        self.target = dataclasses.replace(self.target, **changes)
+
+
+class VulkanDevice(VulkanHost):
+    """On the adapter's own memory. No array there has negative strides."""
+
+    def upload(self, host: Any) -> tuple[Any, int]:
+        allocation = Allocation(adapter.adapter(0), host.size)
+        adapter.adapter(0).write(allocation.buffer, 0, np.append(host, poisoned(-host.size % 4)))
+        return (allocation, host.size), allocation.address
+
+    def download(self, held: Any) -> Any:
+        return np.array(adapter.adapter(0).read(held[0].buffer, 0, held[1]))
 
 
 class Gpu(Device):

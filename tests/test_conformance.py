@@ -1,4 +1,4 @@
-"""One suite for every back end and kernel family: on the CPU, on the CUDA emulator and, marked `gpu`, on a card.
+"""One suite for every back end and kernel family: on the CPU, Vulkan, the CUDA emulator and, marked `gpu`, on a card.
 
 Nearly every case is a compile, so the suite is no full product. Each case fixes what it is about and takes the rest
 (mode, memory order, card, candidate) from a generator seeded with its name. `--examples 100` searches further.
@@ -16,7 +16,7 @@ import pytest
 import strategies
 from cases import FIRST, LAST, MODES, SHARED, Case, Layout
 from hypothesis import strategies as st
-from runners import Cpu, Emulator, Gpu
+from runners import Cpu, Emulator, Gpu, VulkanHost
 
 from haloconv import _backends
 from haloconv._backends.cuda.target import CARDS
@@ -24,7 +24,7 @@ from haloconv._backends.cuda.target import CARDS
 
 @dataclass(frozen=True)
 class Family:
-    place: str  # "cpu", "emulator" or "gpu"
+    place: str  # "cpu", "vulkan", "emulator" or "gpu"
     kernel: str
 
     def __str__(self):
@@ -35,6 +35,8 @@ class Family:
         count = generator.choice([1, 2, 3, 5, 64])
         if self.place == "emulator":
             return [Emulator(card, multiprocessors=count) for card in generator.sample(list(CARDS), len(CARDS))]
+        if self.place == "vulkan":
+            return [VulkanHost()]
         return [Cpu() if self.place == "cpu" else Gpu(multiprocessors=count)]
 
     def first_accepted(self, cases, generator):
@@ -50,7 +52,7 @@ class Family:
 
 FAMILIES = [
     Family(place, kernel)
-    for place, backend in [("cpu", "cpu"), ("emulator", "cuda"), ("gpu", "cuda")]
+    for place, backend in [("cpu", "cpu"), ("vulkan", "vulkan"), ("emulator", "cuda"), ("gpu", "cuda")]
     for kernel in _backends.load(backend).KERNELS
 ]
 
@@ -234,7 +236,9 @@ def switches(choices):
 
 
 @pytest.mark.parametrize("mode", ["fp32", "tf32", "fp16", "bf16", "mixed"])
-@pytest.mark.parametrize("family", [marked(family) for family in FAMILIES if family.place != "cpu"], ids=str)
+@pytest.mark.parametrize(
+    "family", [marked(family) for family in FAMILIES if family.place in ("emulator", "gpu")], ids=str
+)
 def test_code_paths_of_real_layers(family, mode):
     """Of all candidates, it takes again and again the one with the most switches, then pairs of them, not yet run."""
     generator, offers = random.Random(f"{family} {mode}"), []
@@ -276,7 +280,8 @@ def test_a_plans_packed_filter_fits_whatever_the_plan_may_be_called_with(card):
 def test_random_cases(family, request):
     @hypothesis.seed(str(family))
     @hypothesis.settings(
-        max_examples=request.config.getoption("examples") * {"cpu": 8, "emulator": 3, "gpu": 1}[family.place],
+        max_examples=request.config.getoption("examples")
+        * {"cpu": 8, "vulkan": 2, "emulator": 3, "gpu": 1}[family.place],
         phases=[hypothesis.Phase.generate],  # each step of shrinking would be a compile
         suppress_health_check=list(hypothesis.HealthCheck),
         deadline=None,

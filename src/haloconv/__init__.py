@@ -12,6 +12,6 @@ __all__ = ["PackedFilter", "Plan", "Prologue", "conv2d", "plan", "tune"]
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    if name == "torch":  # on first use, as it imports PyTorch
-        return _importlib.import_module("haloconv.torch")
+    if name in ("torch", "vulkan"):  # on first use
+        return _importlib.import_module(f"haloconv.{name}")
     raise AttributeError(f"module 'haloconv' has no attribute {name!r}")

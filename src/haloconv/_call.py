@@ -7,7 +7,7 @@ from typing import Any
 
 from haloconv import _backends, _planner
 from haloconv._arguments import describe
-from haloconv._arrays import Library, View, common_library, library_of
+from haloconv._arrays import Device, Library, View, common_library, library_of
 from haloconv._errors import ArgumentError
 from haloconv._options import KERNEL_VARIABLE, Options, kernel_from_environment, one_of
 from haloconv._problem import Problem
@@ -76,13 +76,21 @@ def prologue_parts(prologue: Any) -> tuple[Arrays, tuple[Any, ...]]:
     return (prologue.scale, prologue.shift), (prologue.activation, prologue.upsample)
 
 
-def _backend_name(requested: Any, input: View) -> str:
-    kind = input.device.kind
-    if kind not in _backends.NAMES:
-        raise ArgumentError(f"input is on {input.device}, but haloconv runs on {' and '.join(_backends.NAMES)}")
-    if requested is not None and one_of("backend", requested, _backends.NAMES) != kind:
+def _processor(requested: Any, input: View) -> Device:
+    """Where the call runs. That is where its arrays are, but Vulkan also takes them from the host."""
+    if input.device.kind not in _backends.NAMES:
+        raise ArgumentError(f"input is on {input.device}, but haloconv runs on {', '.join(_backends.NAMES)}")
+    if requested is None:
+        return input.device
+    name, _, wanted = requested.partition(":") if str(requested).startswith("vulkan:") else (requested, "", None)
+    processor = input.device._replace(kind=one_of("backend", name, _backends.NAMES))
+    if name == "vulkan" and (input.device.kind == "cpu" or wanted is not None):
+        from haloconv._backends.vulkan.adapter import find
+
+        processor = Device(name, find(wanted, f"backend={requested!r}"))
+    if processor != input.device and (name, input.device.kind) != ("vulkan", "cpu"):
         raise ArgumentError(f"backend={requested!r} cannot reach input, which is on {input.device}; move the arrays")
-    return kind
+    return processor
 
 
 class Call:
@@ -90,9 +98,8 @@ class Call:
         self.library, self.views = inspect(arrays)
         self.options = options
         self.problem, self.result = describe(self.library, self.views, options)
-        self.device = self.result.device
-        self.backend_name = _backend_name(options.backend, self.views["input"])
-        self.backend = _backends.load(self.backend_name)
+        self.device = _processor(options.backend, self.views["input"])
+        self.backend = _backends.load(self.device.kind)
         self.target = self.backend.target(self.device.ordinal)
 
         packing = self._packing_of(arrays[1])
@@ -103,12 +110,12 @@ class Call:
         self.scratch_bytes = 0 if self.is_empty else self._packed_bytes + self.choice.workspace_bytes
 
         self._new_result = self.library.allocator(
-            self.result.dtype, self.result.shape, self.result.strides, self.device
+            self.result.dtype, self.result.shape, self.result.strides, self.result.device
         )
         if self._new_result is None and "out" not in self.views:
             raise ArgumentError("out=None, but haloconv cannot allocate for a DLPack array's library; pass out=")
         self._new_scratch = self.bytes_allocator(self.scratch_bytes) if self.scratch_bytes else None
-        self.stream = self.library.stream_getter(self.device)
+        self.stream = self.library.stream_getter(self.result.device)
 
     def _packing_of(self, weight: Any) -> Hashable | None:
         if not isinstance(weight, PackedFilter):
@@ -135,7 +142,7 @@ class Call:
         return self.backend.build(self.choice, self.device.ordinal)
 
     def bytes_allocator(self, nbytes: int) -> Allocate:
-        allocate = self.library.allocator("uint8", (nbytes,), (1,), self.device)
+        allocate = self.library.allocator("uint8", (nbytes,), (1,), self.result.device)
         return allocate or functools.partial(self.backend.allocate, nbytes, self.device.ordinal)
 
     def wait_if_unordered(self) -> None:

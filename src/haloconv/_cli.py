@@ -21,7 +21,7 @@ import haloconv
 from haloconv import _backends, _cache, _planner, _tuner, _winners
 from haloconv._bench import case_files, report, runner, save, verify
 from haloconv._bench.cases import MODES, Mode
-from haloconv._bench.machine import Machine, cuda_backend, find_device, open_machine
+from haloconv._bench.machine import Machine, cuda_backend, find_device, open_machine, optional_module, vulkan_adapters
 from haloconv._bench.models import cases as model_cases
 from haloconv._bench.models import results as model_results
 from haloconv._bench.results import Result, Run, summarise
@@ -56,7 +56,10 @@ ModeOption = Annotated[
     ),
 ]
 DeviceOption = Annotated[
-    str | None, typer.Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:NUMBER. Default: the best present.")
+    str | None,
+    typer.Option(
+        "--device", metavar="DEVICE", help="cpu, cuda[:NUMBER] or vulkan[:ADAPTER]. Default: cuda, or else cpu."
+    ),
 ]
 
 
@@ -93,7 +96,7 @@ def bench(
     machine = open_machine(device, _warn)
     contenders = _contenders(against or (["none"] if as_ggml and not outputs else None), machine)
     loaded = loaded or (case_files.suite("ggml") if as_ggml else runner.default_cases(machine))
-    jobs = runner.list_jobs(loaded, modes, MODES["fp32"] if as_ggml else _default_mode(machine.device.kind))
+    jobs = runner.list_jobs(loaded, modes, MODES["fp32"] if as_ggml else _default_mode(machine.processor.kind))
     runner.require_room(jobs, machine)
     if as_ggml:
         for job in jobs:
@@ -132,8 +135,10 @@ def _bench_models(
             raise ArgumentError(f"for models, --output {path} must end in {' or '.join(save.DATA_SUFFIXES)}")
     save.validate_outputs(outputs, list(case_files.SUITES.values()))
     machine = open_machine(device, _warn)
+    if machine.adapter is not None:
+        raise ArgumentError(f"for models, --device {device} must be cpu or cuda, where PyTorch runs")
     cases = [case for argument in arguments for case in model_cases.parse(argument, machine.device.kind)]
-    modes = [*model_cases.MODES] if "all" in modes else modes or [_default_mode(machine.device.kind).name]
+    modes = [*model_cases.MODES] if "all" in modes else modes or [_default_mode(machine.processor.kind).name]
 
     from haloconv._bench.models.runner import measure  # it imports PyTorch, which is optional
 
@@ -164,10 +169,10 @@ def check(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) ->
     failures = 0
     for case, job_mode in jobs:
         workload = Workload.random(case, job_mode, machine)
-        fault = verify.check(workload, workload.conv2d()())
+        fault = verify.check(workload, machine.from_haloconv(workload.conv2d()()))
         failures += fault is not None
         verdict = Text(f"Failed: {fault}", "red") if fault else Text("Passed", "green")
-        label = f"{report.printable(case.label)}, {job_mode.name}, {machine.device}: "
+        label = f"{report.printable(case.label)}, {job_mode.name}, {machine.processor}: "
         _stdout.print(Text(label).append(verdict), soft_wrap=True)
     if len(jobs) > 1:
         _stdout.print(f"Failed {failures} of {len(jobs)}" if failures else f"Passed all {len(jobs)}")
@@ -182,7 +187,7 @@ def tune(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) -> 
     for case, job_mode in jobs:
         workload = Workload.random(case, job_mode, machine)
         call = workload.plan()._call
-        outcome = _tuner.tune(call, identify(call.library, (workload.input, workload.weight, None, None, None))[0])
+        outcome = _tuner.tune(call, identify(call.library, (*workload.ours, None, None, None))[0])
         gains.append(outcome.untuned_seconds / outcome.seconds)
         _stdout.print(
             f"{report.printable(case.label)}, {job_mode.name}: {outcome.untuned_seconds * 1e6:.1f} us untuned, "
@@ -227,11 +232,14 @@ def info() -> None:
     """Print the devices, the versions and the kernel cache."""
     cuda = cuda_backend()
     cards = {f"cuda:{ordinal}": str(cuda.target(ordinal)) for ordinal in range(cuda.device_count())}
+    vulkan = vulkan_adapters()
+    adapters = {f"vulkan:{i}": str(each) for i, each in enumerate(vulkan.targets() if optional_module("wgpu") else ())}
     packages = {name: _installed(name) for name in ("numpy", "llvmlite", "torch", "matplotlib")}
     sections = {
-        "Devices": {"cpu": str(_backends.load("cpu").target(0)), **(cards or {"cuda": "none found"})},
+        "Devices": {"cpu": str(_backends.load("cpu").target(0)), **(cards or {"cuda": "none found"}), **adapters},
         "Versions": {"haloconv": haloconv.__version__, "Python": platform.python_version(), **packages},
         "CUDA": cuda.versions(),
+        "Vulkan": vulkan.versions(),
         "Cache": {"directory": str(_cache.directory()), "kernels": _cache_size()},
     }
     width = max(len(label) for lines in sections.values() for label in lines) + 2
@@ -283,7 +291,7 @@ def _default_mode(device_kind: str) -> Mode:
 def _open_jobs(cases: list[str], mode: list[str] | None, device: str | None) -> tuple[Machine, list[runner.Job]]:
     modes, loaded = _modes(mode), case_files.load(cases, _warn)
     machine = open_machine(device, _warn)
-    jobs = runner.list_jobs(loaded, modes, _default_mode(machine.device.kind))
+    jobs = runner.list_jobs(loaded, modes, _default_mode(machine.processor.kind))
     runner.require_room(jobs, machine)
     return machine, jobs
 
@@ -292,7 +300,7 @@ def _contenders(values: Sequence[str] | None, machine: Machine) -> Sequence[str]
     present = runner.contenders(machine)
     if values is None:
         return present
-    option = f"on {machine.device}{'' if machine.torch else ' without PyTorch'}, --against"
+    option = f"on {machine.processor}{'' if machine.torch else ' without PyTorch'}, --against"
     return [name for name in _names(option, values, (*present, "none")) if name != "none"]
 
 
@@ -322,7 +330,7 @@ def _show(progress: Progress, text: Text) -> None:
 def _compile_ahead(jobs: Sequence[runner.Job], machine: Machine, contenders: Sequence[str]) -> None:
     """Planning everything first also finds a layer that the chosen kernel refuses before any time is spent."""
     plans = list(runner.plans(jobs, machine, contenders))
-    if machine.is_cuda:
+    if machine.processor.kind == "cuda":
         with _progress() as progress:
             task = progress.add_task("Compiling", total=len(plans))
             for _ in compile_plans(plans):

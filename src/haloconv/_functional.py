@@ -92,7 +92,8 @@ def conv2d(
         residual: An array of the result's shape and dtype.
         out: Where to write the result. It may be `residual`, and may overlap nothing else.
         batch_invariant: Makes a sample's bits independent of the batch's size.
-        backend: "cuda" or "cpu". The default is where the arrays are.
+        backend: "cuda", "cpu" or "vulkan"; or "vulkan:" and an adapter's number or name. The default is where the
+            arrays are. Only Vulkan reaches elsewhere: it also takes host arrays.
     """
     kernel = kernel_from_environment()
     spelt: tuple[Any, ...] = (2, stride, padding, dilation, groups, padding_mode, layout, filter_layout, precision,

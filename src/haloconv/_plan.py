@@ -80,7 +80,7 @@ class Plan:
     def explain(self) -> str:
         """The kernel, tile and split, for people to read. The wording may change."""
         call = self._call
-        return explain_choice(call.backend_name, call.target, call.choice, self.scratch_bytes)
+        return explain_choice(call.device.kind, call.target, call.choice, self.scratch_bytes)
 
     def pack(self, weight: Any) -> PackedFilter:
         """A snapshot of `weight` to pass in its place, which saves the packing that a call may otherwise do."""

@@ -40,12 +40,12 @@ def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool
     return True
 
 
-def _phantom(operand: Operand, address: int) -> np.ndarray:
-    """A NumPy view for address arithmetic alone: the memory may be a device's, and is never read."""
+def raw_view(operand: Operand, address: int, writable: bool = False) -> np.ndarray:
+    """The elements at an address, as unsigned integers. Of a device's memory, it serves only for arithmetic."""
     interface = {
         "version": 3,
-        "data": (address, True),
-        "typestr": f"|V{operand.item_bytes}",
+        "data": (address, not writable),
+        "typestr": np.dtype(f"u{operand.item_bytes}").str,
         "shape": operand.shape,
         "strides": tuple(stride * operand.item_bytes for stride in operand.strides),
     }
@@ -54,8 +54,9 @@ def _phantom(operand: Operand, address: int) -> np.ndarray:
 
 def overlap(a: Operand, a_address: int, b: Operand, b_address: int) -> bool:
     """Exact, so that disjoint slices of one buffer pass. A pair too hard to decide counts as overlapping."""
+    origin = min(a_address, b_address) - (1 << 60)  # any address that negative strides keep positive
     try:
-        return bool(np.shares_memory(_phantom(a, a_address), _phantom(b, b_address), 100_000))  # type: ignore[arg-type]
+        return bool(np.shares_memory(raw_view(a, a_address - origin), raw_view(b, b_address - origin), 100_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
@@ -66,7 +67,6 @@ def overlaps_itself(operand: Operand) -> bool:
         if size > 1:
             inner, strides = operand.shape[axis + 1 :], operand.strides[axis:]
             first, later = (Operand(operand.dtype, (count, *inner), strides) for count in (1, size - 1))
-            origin = 1 << 60  # any address that negative strides keep positive
-            if overlap(first, origin, later, origin + strides[0] * operand.item_bytes):
+            if overlap(first, 0, later, strides[0] * operand.item_bytes):
                 return True
     return False

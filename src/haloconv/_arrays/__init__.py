@@ -34,6 +34,10 @@ def library_of(kind: type) -> Library | None:
         from haloconv._arrays.jax import JAX
 
         return JAX
+    if derives_from("haloconv._arrays.vulkan", "Array"):
+        from haloconv._arrays.vulkan import VULKAN
+
+        return VULKAN
     if hasattr(kind, "__dlpack__"):
         from haloconv._arrays.dlpack import DLPACK
 

@@ -10,7 +10,7 @@ from haloconv._strides import memory_order
 
 
 class Device(NamedTuple):
-    kind: str  # "cpu", "cuda", or something that no back end takes
+    kind: str  # "cpu", "cuda", "vulkan", or something that no back end takes
     ordinal: int = 0
 
     def __str__(self) -> str:

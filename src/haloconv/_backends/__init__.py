@@ -6,7 +6,7 @@ from typing import Any, Protocol, cast
 
 from haloconv._problem import Problem, round_up
 
-NAMES = ("cpu", "cuda")
+NAMES = ("cpu", "cuda", "vulkan")
 
 
 class Choice(Protocol):

@@ -24,6 +24,11 @@ class Mode:
     precision: Precision = "fp32"
     channels_last: bool = False
 
+    @property
+    def is_float32(self) -> bool:
+        """Whether nothing may be rounded to fewer bits."""
+        return (self.weight_dtype, self.precision) == ("float32", "fp32")
+
 
 MODES = {
     mode.name: mode
@@ -33,6 +38,7 @@ MODES = {
         Mode("mixed", "float32", "float16", "half"),
         Mode("fp16", "float16", "float16"),
         Mode("nhwc", "float16", "float16", channels_last=True),
+        Mode("nhwc32", "float32", "float32", channels_last=True),
         Mode("bf16", "bfloat16", "bfloat16"),
     )
 }

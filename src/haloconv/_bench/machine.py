@@ -23,13 +23,21 @@ from haloconv._errors import ArgumentError, BackendError
 class Machine:
     device: Device
     torch: Any = None  # the module; without it, arrays are NumPy's
+    adapter: int | None = None  # then haloconv runs on Vulkan, and `device` has the peers and the float64 check
 
     @property
     def is_cuda(self) -> bool:
         return self.device.kind == "cuda"
 
     @property
+    def processor(self) -> Device:
+        """Where haloconv runs."""
+        return self.device if self.adapter is None else Device("vulkan", self.adapter)
+
+    @property
     def name(self) -> str:
+        if self.adapter is not None:
+            return f"{haloconv.vulkan.adapters()[self.adapter]} through Vulkan"
         if self.is_cuda:
             return str(self.torch.cuda.get_device_name(self.device.ordinal))
         return f"{_processor_name()} ({_backends.load('cpu').target(0)})"
@@ -40,7 +48,7 @@ class Machine:
             found["PyTorch"] = str(self.torch.__version__)
         if self.is_cuda:
             found |= {"cuDNN": str(self.torch.backends.cudnn.version()), **cuda_backend().versions()}
-        return found
+        return found if self.adapter is None else found | vulkan_adapters().versions()
 
     def available_bytes(self) -> float:
         """The memory that new arrays could take; infinite where the system does not say."""
@@ -81,6 +89,23 @@ class Machine:
             return array.to(dtype=self.torch.float64, memory_format=self.torch.contiguous_format)
         return array.astype(np.float64, order="C")
 
+    def for_haloconv(self, array: Any) -> Any:
+        if self.adapter is None:
+            return array
+        return haloconv.vulkan.array(array.cpu() if self.torch else array, self.adapter)
+
+    def from_haloconv(self, array: Any) -> Any:
+        if self.adapter is None:
+            return array
+        host = array.numpy()
+        if not self.torch:
+            return host
+        return self.torch.from_numpy(host.view(f"i{host.itemsize}")).view(self.dtype(array.dtype)).to(str(self.device))
+
+
+def vulkan_adapters() -> Any:
+    return importlib.import_module("haloconv._backends.vulkan.adapter")
+
 
 def cuda_backend() -> Any:
     """With `device_count` and `versions`, which are no part of the back ends' common protocol."""
@@ -92,13 +117,15 @@ def optional_module(name: str) -> Any:
 
 
 def find_device(name: str | None) -> Device:
-    """Parses "cpu", "cuda" or "cuda:1". The default is the first card, if there is one."""
+    """Parses "cpu", "cuda", "cuda:1", "vulkan" or "vulkan:ADAPTER". The default is the first CUDA card, or the CPU."""
     if name is None:
         return Device("cuda" if cuda_backend().device_count() else "cpu")
     if name == "cpu":
         return Device("cpu")
+    if match := re.fullmatch("vulkan(?::(.*))?", name):
+        return Device("vulkan", vulkan_adapters().find(match[1], f"--device {name}"))
     if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
-        raise ArgumentError(f"--device {name} is not cpu, cuda or cuda:NUMBER")
+        raise ArgumentError(f"--device {name} is not cpu, cuda, cuda:NUMBER, vulkan or vulkan:ADAPTER")
     device, count = Device("cuda", int(match[1] or 0)), cuda_backend().device_count()
     if device.ordinal >= count:
         raise BackendError(f"--device {name}, but {count} CUDA devices were found; `haloconv info` shows what is here")
@@ -108,6 +135,8 @@ def find_device(name: str | None) -> Device:
 def open_machine(name: str | None = None, warn: Callable[[str], None] = print) -> Machine:
     """Makes the named device the current one, or else the best that can be used."""
     device, torch = find_device(name), optional_module("torch")
+    if device.kind == "vulkan":
+        return _beside_vulkan(device.ordinal, torch)
     if device.kind == "cuda" and not (torch and torch.cuda.is_available()):
         lack = "timing and checking on CUDA need a CUDA build of PyTorch (pip install torch)"
         if name is not None:
@@ -117,6 +146,16 @@ def open_machine(name: str | None = None, warn: Callable[[str], None] = print) -
     if device.kind == "cuda":
         torch.cuda.set_device(device.ordinal)
     return Machine(device, torch)
+
+
+def _beside_vulkan(adapter: int, torch: Any) -> Machine:
+    """With CUDA if that reaches a card of the same name, and else with the CPU."""
+    name = _backends.load("vulkan").target(adapter).name
+    for ordinal in range(torch.cuda.device_count() if torch and cuda_backend().device_count() else 0):
+        if torch.cuda.get_device_name(ordinal) == name:
+            torch.cuda.set_device(ordinal)
+            return Machine(Device("cuda", ordinal), torch, adapter)
+    return Machine(Device("cpu"), torch, adapter)
 
 
 def other_programs_seconds() -> float:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from haloconv._bench.cases import MODES, Case, Mode
+from haloconv._bench.cases import Case, Mode
 from haloconv._bench.machine import Machine
 from haloconv._bench.workload import Workload
 from haloconv._problem import ITEM_BYTES
@@ -21,6 +21,8 @@ _PATCH_COPIES = 4
 def families(machine: Machine) -> tuple[str, ...]:
     if machine.is_cuda:
         return "cudnn", "cublas", "im2col"
+    if machine.adapter is not None:  # the CPU is no peer of a GPU
+        return ()
     return ("onednn", "im2col") if machine.torch else ("im2col",)
 
 
@@ -40,7 +42,7 @@ def settings(mode: Mode, machine: Machine) -> Iterator[None]:
     if not machine.torch:
         yield
         return
-    backends, precision = machine.torch.backends, "ieee" if mode == MODES["fp32"] else "tf32"
+    backends, precision = machine.torch.backends, "ieee" if mode.is_float32 else "tf32"
     with (
         overridden(backends.cudnn, "benchmark", True),
         overridden(backends.cudnn.conv, "fp32_precision", precision),

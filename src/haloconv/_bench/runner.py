@@ -85,22 +85,24 @@ def measure(case: Case, mode: Mode, machine: Machine, against: Collection[str], 
     calls, our_plans = {OURS: workload.conv2d(), **peer_calls}, {OURS: workload.plan()}
     if _runs_plain(case, machine, against):
         our_plans[PLAIN] = workload.plan(PLAIN)
-        calls[PLAIN] = functools.partial(our_plans[PLAIN], workload.input, workload.weight)
+        calls[PLAIN] = functools.partial(our_plans[PLAIN], *workload.ours)
     elif PLAIN in against:
         notes.append(f"plain was left out: {case.flops / 1e9:.1f} GFLOP would take it too long")
 
     started_at, others_before = time.perf_counter(), other_programs_seconds()
     with peers.settings(mode, machine):
-        timings = time_interleaved(calls, machine)
+        timings = time_interleaved(calls, machine, ours=our_plans)
     disturbed_seconds = max(_BUSY_SHARE * (time.perf_counter() - started_at), _BUSY_LEAST_SECONDS)
-    if not machine.is_cuda and other_programs_seconds() - others_before > disturbed_seconds:
+    if machine.processor.kind == "cpu" and other_programs_seconds() - others_before > disturbed_seconds:
         notes.append("unreliable: other programs were running, which slows OpenMP peers most")
     faults = check_all(workload, {name: timing.output for name, timing in timings.items()}, peer_calls)
 
     entries = []
     for name, timing in timings.items():
         role: Role = "peer" if name in peer_calls else "ours" if name == OURS else "baseline"
-        planned = name in our_plans and not machine.is_cuda  # on the CPU, no allocator sees all of our scratch
+        planned = (
+            name in our_plans and machine.processor.kind != "cuda"
+        )  # elsewhere no allocator sees all of our scratch
         extra_bytes = our_plans[name].scratch_bytes if planned else timing.extra_bytes
         entries.append(Entry(name, role, timing.seconds, timing.calls, timing.host_seconds, extra_bytes, faults[name]))
     kernel = our_plans[OURS]._call.choice.kernel

@@ -1,7 +1,7 @@
 """Times callables against each other: in one process, interleaved, by the median.
 
 On CUDA a sample is one replay of a graph that holds many calls, so the host's time is no part of it, and is measured
-apart. On the CPU a sample is a loop of calls.
+apart. On Vulkan it is one pass of many calls between two timestamps. On the CPU a sample is a loop of calls.
 """
 
 import ctypes
@@ -10,12 +10,13 @@ import platform
 import statistics
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from haloconv._bench.machine import Machine
+import haloconv
+from haloconv._bench.machine import Machine, vulkan_adapters
 
 ROUNDS = {"cuda": 9, "cpu": 5}
 _REPLAY_SECONDS = 1.5e-3  # long beside the few microseconds between two graphs
@@ -43,7 +44,9 @@ class _Timer(Protocol):
     calls_per_sample: int
     host_seconds: float | None
     extra_bytes: int | None
-    output: Any
+
+    @property
+    def output(self) -> Any: ...
 
     def prepare(self, warm_up: bool) -> None: ...
 
@@ -52,13 +55,16 @@ class _Timer(Protocol):
 
 
 def time_interleaved(
-    calls: Mapping[str, Callable[[], Any]], machine: Machine, rounds: int | None = None
+    calls: Mapping[str, Callable[[], Any]], machine: Machine, rounds: int | None = None, ours: Collection[str] = ()
 ) -> dict[str, Timing]:
     """Each callable returns its result. The order rotates from round to round, so that none is always first."""
     rounds = rounds or ROUNDS[machine.device.kind]
     with _capture_stream(machine) if machine.is_cuda else _retained_heap():
         timer_type = _GraphTimer if machine.is_cuda else _LoopTimer
-        timers: dict[str, _Timer] = {name: timer_type(call, machine) for name, call in calls.items()}
+        timers: dict[str, _Timer] = {
+            name: (_PassTimer if name in ours and machine.adapter is not None else timer_type)(call, machine)
+            for name, call in calls.items()
+        }
         fastest = min(timer.rough_seconds for timer in timers.values())
         wanted = {name: _samples_wanted(timer.rough_seconds, fastest, rounds) for name, timer in timers.items()}
         if machine.is_cuda:
@@ -158,6 +164,37 @@ class _GraphTimer:
             return float(start.elapsed_time(end)) / 1e3 / calls
 
         return read
+
+
+class _PassTimer:
+    """All calls write one array, so that each waits for the one before, as in a network."""
+
+    def __init__(self, call: Callable[..., Any], machine: Machine) -> None:
+        self._machine, self._adapter = machine, vulkan_adapters().adapter(machine.adapter)
+        self._result = call()
+        self._call = functools.partial(call, out=self._result)
+        self._call()
+        self.rough_seconds: float = max(self._adapter.seconds(self._call), 1e-6)
+        self.calls_per_sample = _calls_within(_REPLAY_SECONDS, self.rough_seconds, _MOST_GRAPH_CALLS)
+        self.host_seconds: float | None = min(_wall_seconds(self._call) for _ in range(min(self.calls_per_sample, 9)))
+        self.extra_bytes: int | None = None
+
+    @property
+    def output(self) -> Any:
+        return self._machine.from_haloconv(self._result)
+
+    def prepare(self, warm_up: bool) -> None:
+        blank = self._result.numpy()
+        blank[...] = float("nan")  # so that only a timed pass can pass the check
+        self._result = haloconv.vulkan.array(blank, self._machine.adapter)
+        self._call = functools.partial(self._call, out=self._result)
+
+    def sample(self) -> Callable[[], float]:
+        if self._machine.is_cuda:
+            self._machine.torch.cuda.synchronize()  # the peers are on the same card
+        calls = self.calls_per_sample
+        seconds = float(self._adapter.seconds(lambda: [self._call() for _ in range(calls)])) / calls
+        return lambda: seconds
 
 
 class _LoopTimer:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from haloconv import _reference
-from haloconv._bench.cases import MODES, Case, Mode
+from haloconv._bench.cases import Case, Mode
 from haloconv._bench.peers import overridden
 from haloconv._bench.workload import Workload
 
@@ -56,7 +56,7 @@ def _peer_error(mode: Mode) -> float:
     """Peers may use Winograd's transforms or FFTs, or add in 16 bits. This bound only shows that they did the job."""
     if mode.weight_dtype == "bfloat16":
         return 1e-1
-    return 1e-3 if mode == MODES["fp32"] else 2e-2
+    return 1e-3 if mode.is_float32 else 2e-2
 
 
 def _slabs(case: Case, most_elements: int) -> Iterator[tuple[slice, slice]]:

@@ -36,13 +36,18 @@ class Workload:
         input, weight = (_arrange(machine.empty(part.buffer_size, part.dtype), part) for part in case.storage(mode))
         return Workload(case, mode, machine, input, weight)
 
+    @functools.cached_property
+    def ours(self) -> tuple[Any, Any]:
+        """The input and the filter, where haloconv runs."""
+        return self.machine.for_haloconv(self.input), self.machine.for_haloconv(self.weight)
+
     def conv2d(self) -> Callable[[], Any]:
         """The public function on the unpacked filter."""
-        arguments = (self.input, self.weight, None, *self.case.geometry)
+        arguments = (*self.ours, None, *self.case.geometry)
         return functools.partial(haloconv.conv2d, *arguments, precision=self.mode.precision)
 
     def plan(self, kernel: str | None = None) -> haloconv.Plan:
-        arguments = (self.input, self.weight, None, *self.case.geometry)
+        arguments = (*self.ours, None, *self.case.geometry)
         return haloconv.plan(*arguments, precision=self.mode.precision, kernel=kernel)
 
 

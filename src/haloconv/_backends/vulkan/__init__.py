@@ -1,0 +1,75 @@
+"""The Vulkan back end: WGSL through wgpu. Planning is pure, and imports neither that nor Jinja. See docs/vulkan.md."""
+
+import ctypes
+import functools
+import statistics
+import timeit
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from haloconv._backends import Program
+from haloconv._backends.vulkan import adapter, memory, program
+from haloconv._backends.vulkan.choices import TILES, Choice, Direct, DirectConfig, Tiled
+from haloconv._backends.vulkan.pieces import Split
+from haloconv._backends.vulkan.target import Target
+from haloconv._errors import ArgumentError
+from haloconv._problem import Problem
+
+KERNELS = ("tiled", "direct", "plain")
+
+
+def target(ordinal: int) -> Target:
+    return adapter.targets()[ordinal]
+
+
+def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
+    """Every family runs every valid problem, and so a problem that cannot be cut to size is refused outright."""
+    if (nbytes := Split(problem, target, on_host=True).staged_bytes) > target.binding_bytes:
+        raise ArgumentError(
+            f"weight has shape {problem.weight.shape}, so that one output reads {nbytes} bytes, "
+            f"but {target} binds at most {target.binding_bytes}"
+        )
+    return None
+
+
+def candidates(kernel: str, problem: Problem, target: Target) -> Sequence[Choice[Any]]:
+    if kernel == "tiled":
+        return [Tiled(kernel, problem, target, config) for config in TILES if config.fits(target)]
+    blocks = [(1, 1)] if kernel == "plain" else [(1, 1), (1, 4), (4, 1), (4, 2), (4, 4), (8, 1), (8, 2), (8, 4)]
+    return [Direct(kernel, problem, target, DirectConfig(*block)) for block in blocks]
+
+
+def build(choice: Choice[Any], ordinal: int) -> Program:
+    return program.Program(choice, adapter.adapter(ordinal))
+
+
+def measure(runs: Sequence[Callable[[int], None]], expected_seconds: float, ordinal: int, after: int) -> list[float]:
+    """By the host's clock, from a round's first call to the end of its last, as that also serves for host arrays."""
+    calls = max(1, min(100, int(5e-3 / expected_seconds)))
+
+    def sample(run: Callable[[int], None]) -> None:
+        for _ in range(calls):
+            run(0)
+        synchronize(ordinal)
+
+    timers = [timeit.Timer(functools.partial(sample, run)) for run in runs]
+    _warm_up, *rounds = ([timer.timeit(1) / calls for timer in timers] for _ in range(6))
+    return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+
+
+def allocate(nbytes: int, ordinal: int) -> tuple[object, int]:
+    """On the host, where the arrays of a library that lends no allocator are."""
+    owner = ctypes.create_string_buffer(nbytes)
+    return owner, ctypes.addressof(owner)
+
+
+def copy(to: int, source: int, nbytes: int, ordinal: int, stream: int) -> None:
+    if memory.is_on_host(to):
+        ctypes.memmove(to, source, nbytes)
+    else:
+        adapter.adapter(ordinal).copy(memory.locate(to)[0], memory.locate(source)[0], nbytes)
+
+
+def synchronize(ordinal: int) -> None:
+    opened = adapter.adapter(ordinal)
+    opened.read(opened.buffer(4), 0, 4)
