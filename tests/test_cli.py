@@ -117,7 +117,7 @@ def test_a_wrong_element_is_named_and_fails_the_command(run, wrong_corner, comma
         ("bench .", ". cannot be read"),
         ("bench layers.csv --mode fp8", "--mode 'fp8' is not one of fp32,"),
         ("bench layers.csv --format xml", "--format 'xml' is not one of table, ggml"),
-        ("bench layers.csv --device tpu", "--device tpu is not cpu, cuda or"),
+        ("bench layers.csv --device tpu", "--device tpu is not cpu, cuda, "),
         ("bench layers.csv --device cuda:99", "CUDA devices were found"),
         ("bench layers.csv --device cpu --against cudnn", "on cpu, --against 'cudnn' is not one of onednn,"),
         ("bench layers.csv --output ./layers.csv", "would overwrite an input"),
