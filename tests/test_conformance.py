@@ -256,6 +256,18 @@ def test_code_paths_of_real_layers(family, mode):
         traits = [(singles - traits[best][0], pairs - traits[best][1]) for singles, pairs in traits]
 
 
+@pytest.mark.parametrize(
+    "family", [marked(family) for family in FAMILIES if family.kernel in ("fma", "tiled")], ids=str
+)
+def test_a_long_float32_sum_keeps_what_a_large_running_sum_would_drop(family):
+    case = Case(channels=3 * 768, filters=5, sizes=(1, 9), taps=(1, 1))
+    runner, arrays = family.runners(random.Random(0))[0], case.arrays()
+    arrays["weight"].array[...], x = 1, arrays["input"].array
+    x[:, :768], x[:, 768:] = 2**15, 1  # a one is half of the last place of the first part's sum
+    runner.run(runner.choices(case, family.kernel)[0], arrays)
+    assert (arrays["output"].array == 768 * 2**15 + 2 * 768).all()
+
+
 def test_a_samples_bits_do_not_depend_on_the_batch(family):
     changes = {"batch_invariant": True, "batch": 7, "channels": 136, "groups": 1, "sizes": (5, 8)}
     runner, many, _ = pick(family, "batch_invariant", changes)

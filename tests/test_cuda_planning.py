@@ -174,13 +174,3 @@ def test_split_float32_keeps_every_bit_of_its_operands(place, kernel):
     x[0, 0, 0, 0], w[..., 0, 0] = np.finfo(np.float32).max, np.eye(40)
     runner.run(runner.choices(case, kernel)[0], arrays)
     assert (arrays["output"].array == x).all()
-
-
-@pytest.mark.parametrize("place", [Emulator, pytest.param(Gpu, marks=pytest.mark.gpu)])
-def test_a_long_sum_on_the_fma_units_keeps_what_a_large_running_sum_would_drop(place):
-    case, runner = Case(channels=3 * 768, filters=5, sizes=(1, 9), taps=(1, 1)), place()
-    arrays = case.arrays()
-    arrays["weight"].array[...], x = 1, arrays["input"].array
-    x[:, :768], x[:, 768:] = 2**15, 1  # a one is under half of the last place of the first part's sum
-    runner.run(runner.choices(case, "fma")[0], arrays)
-    assert (arrays["output"].array == 768 * 2**15 + 2 * 768).all()

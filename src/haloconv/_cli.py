@@ -52,7 +52,7 @@ ModeOption = Annotated[
     typer.Option(
         "--mode",
         metavar="MODE,...",
-        help=f"{', '.join(MODES)} or all. Default: a ggml line's own, or else fp16 on CUDA and fp32 on the CPU.",
+        help=f"{', '.join(MODES)} or all. Default: a ggml line's own, or else fp16 on CUDA and fp32 elsewhere.",
     ),
 ]
 DeviceOption = Annotated[

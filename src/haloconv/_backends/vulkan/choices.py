@@ -23,6 +23,8 @@ _GATHER_INSTRUCTIONS = 9  # to find and load one element of a patch
 _STORE_INSTRUCTIONS = 10
 _REGISTERS = 65536
 
+_SPAN_TERMS = 768  # the longest running sum of a tile; every tile's step divides it
+
 
 @dataclass(frozen=True)
 class Choice(ABC, Generic[Config]):
@@ -142,6 +144,7 @@ class Tiled(Choice[TiledConfig]):
             "dense_terms": dense_terms,
             "along_terms": {"input": input.strides[1] == 1, "weight": weight.strides[0] != 1},
             "tile": config,
+            "span": _SPAN_TERMS,
         }
         values = {"filter_tiles": filter_tiles, "pixel_tiles": pixel_tiles}
         return shader.convolution(

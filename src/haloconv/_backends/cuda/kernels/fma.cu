@@ -41,17 +41,15 @@ DEVICE void multiply_tile(Sums& sums, u32 filters, u32 patches) {
 // A running sum loses more the larger it is, so a long one starts afresh every SPAN_TERMS. The registers have no room
 // for the total, and an index that the compiler cannot know keeps it in local memory.
 struct Totals {
-  static constexpr int QUADS = sizeof(Sums) / 16;
-  struct alignas(16) Quad {
-    float value[4];
-  } quads[QUADS];
+  static constexpr int COUNT = sizeof(Sums) / sizeof(float);
+  float values[COUNT];  // not as vectors, whose aligned registers make the main loop spill
   int zero;
 
   template <class Change>
   DEVICE void each(Sums& sums, Change change) {
 #pragma unroll
-    for (int n = 0; n < 4 * QUADS; n++)
-      change(sums[n / 16 / PIXEL_QUADS][n / 16 % PIXEL_QUADS][n / 4 % 4][n % 4], quads[zero + n / 4].value[n % 4]);
+    for (int n = 0; n < COUNT; n++)
+      change(sums[n / 16 / PIXEL_QUADS][n / 16 % PIXEL_QUADS][n / 4 % 4][n % 4], values[zero + n]);
   }
 };
 

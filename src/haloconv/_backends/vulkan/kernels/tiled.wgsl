@@ -83,6 +83,18 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
   {% for j in range(tile.pixel_quads) %}var sums{{ i }}_{{ j }}: vec4f; {% endfor +%}
 % endfor
 
+% if terms > span
+  // A running sum loses more the larger it is, so a long one starts afresh after each span. The registers have no room
+  // for the totals, and an index that the driver cannot know keeps them out.
+  var totals: array<f32, {{ tile.sums }} + 1>;
+  let zero = u32(v.workgroups) >> 31u;
+% endif
+% macro each_sum()
+%   for n in range(tile.sums)
+      {{ caller("sums%d_%d[%d]" % (n // 4 // tile.pixel_quads, n // 4 % tile.pixel_quads, n % 4), "totals[zero + %du]" % n) }}
+%   endfor
+% endmacro
+
 {{ fetch("0u") }}
   for (var next = {{ tile.terms }}u; next < {{ terms + tile.terms }}u; next += {{ tile.terms }}u) {
     let stage = next / {{ tile.terms }}u % 2u;
@@ -113,7 +125,15 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
 %   endfor
     }
 % endfor
+% if terms > span
+    if next % {{ span }}u == 0u {
+      {% call(sum, total) each_sum() %}{{ total }} += {{ sum }}; {{ sum }} = 0.0;{% endcall +%}
+    }
+% endif
   }
+% if terms > span
+  {% call(sum, total) each_sum() %}{{ sum }} += {{ total }};{% endcall +%}
+% endif
 
 % set vectors = arrays.output.run == 4
   let row = tile_filter + i32(filter_quad) * 4;
