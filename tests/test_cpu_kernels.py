@@ -15,7 +15,7 @@ from haloconv._backends import cpu
 from haloconv._backends.cpu.compiler import compile_routine
 from haloconv._backends.cpu.machine import Target, describe_machine, host_machine
 from haloconv._backends.cpu.routines.copy import copy
-from haloconv._backends.cpu.routines.epilogue import epilogue
+from haloconv._backends.cpu.routines.epilogue import Finish, epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
 from haloconv._backends.cpu.routines.prologue import prologue
 from haloconv._backends.cpu.tiling import micro_kernel
@@ -66,8 +66,9 @@ def test_the_vector_unit_comes_from_the_features():
 @pytest.mark.parametrize("machine", FOREIGN.values(), ids=FOREIGN)
 def test_each_instruction_set_compiles_and_calls_no_library(machine):
     micro = micro_kernel(Case().problem, machine)
-    fused = (prologue, True, True, True, "silu"), (epilogue, False, "float16", True, "gelu", True)
-    for routine in (copy, "float16"), (multiply, micro), *fused:
+    finish = Finish("float16", "gelu", True)
+    fused = (prologue, True, True, True, "silu"), (epilogue, False, finish, True)
+    for routine in (copy, "float16"), (multiply, micro, finish), *fused:
         object_file = compile_routine(machine, *routine)
         assert object_file.startswith(b"\x7fELF")
         for symbol in b"hfsf2", b"sfhf2", b"__gnu_", b"memset", b"memcpy", b"fmaf", b"expf":
@@ -125,10 +126,14 @@ SHAPES = {
     "dilation_past_the_tile": Case(sizes=(3, 2100), dilation=(1, 1000), padding=(1, 3)),
     "stride_and_dilation": Case(sizes=(30, 70), taps=(4, 5), stride=(4, 6), dilation=(6, 4), padding=((0, 7), (5, 1))),
     "stride_2": Case(sizes=(9, 75), stride=2, padding=1, mode="bf16"),
+    "stride_4": Case(channels=3, sizes=(8, 140), taps=(4, 4), stride=4, mode="fp16"),
     "padding_past_the_image": Case(sizes=(2, 3), padding=(6, 40)),
     "one_pixel": Case(batch=21, channels=40, sizes=(1, 1), taps=(1, 1)),
     "one_column": Case(sizes=(50, 1), padding=(1, 1)),
     "pointwise": Case(batch=3, channels=20, sizes=(7, 9), taps=(1, 1), mode="mixed", residual="output"),
+    "direct": Case(batch=2, channels=150, sizes=(5, 13), taps=(1, 1), bias=FIRST, gain=FIRST, activation="relu"),
+    "direct_strided": Case(batch=2, channels=3, sizes=(39, 131), stride=2, mode="mixed"),
+    "direct_depthwise": Case(groups=32, channels=1, filters=1, sizes=(3, 37), taps=(1, 3), dilation=2),
     "groups": Case(groups=3, channels=6, sizes=(9, 20), mode="fp16", bias=Layout(step=3), bias_dtype="float32"),
     "multiplier": Case(groups=9, channels=1, filters=2, sizes=(9, 20), residual=Layout("reversed", flipped=(1,))),
 }
@@ -139,8 +144,29 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_shapes(machine, order, name):
     case = SHAPES[name]
-    case = dataclasses.replace(case, input=order, weight=order, filters=case.filters if case.filters < 8 else 17)
-    Cpu().check(case, choose(case, machine), ALL_VALUES)
+    for filters in (17, 48) if case.filters == 8 else (case.filters,):  # whole vectors of them are written directly
+        sized = dataclasses.replace(case, input=order, weight=order, filters=filters)
+        Cpu().check(sized, choose(sized, machine), ALL_VALUES)
+
+
+@each_machine
+@each_order
+@pytest.mark.parametrize("name", ["direct", "direct_strided", "direct_depthwise"])
+def test_direct_stores_and_input_in_place_stay_within_their_arrays(machine, order, name):
+    case = dataclasses.replace(SHAPES[name], input=order, weight=order, filters=48 if SHAPES[name].filters > 1 else 1)
+    placed = case.arrays()
+    result, allowed = expected(case.problem, placed, "integers")
+    for tile in (1, 1, 1, 16), (1, 1, 1, 21), (1, 1, 2, 17):
+        tile = tuple(map(min, tile, choose(case, machine).tiling.geometry.out_size))
+        choice = choose(case, machine, tile=tile, tile_filters=32)
+        assert choice.tiling.input_in_place or (order == FIRST and (name == "direct_strided" or tile[2] > 1))
+        for at_end in False, True:
+            arrays = {name: fenced(array.array, at_end) for name, array in placed.items()}
+            at = {name: array.ctypes.data for name, array in arrays.items()}
+            workspace = fenced(np.zeros(choice.workspace_bytes, np.uint8), at_end)
+            addresses = at["input"], at["weight"], at.get("bias", 0), 0, at["output"], workspace.ctypes.data
+            cpu.build(choice, 0).run(*addresses, 0, 0, 0, at.get("gain", 0))
+            assert _reference.first_wrong(arrays["output"], result, allowed) is None
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -222,7 +248,9 @@ def fenced(array, at_end):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @each_machine
 @each_order
-@pytest.mark.parametrize("name", ["stride_2", "pointwise", "3d", "taps_in_blocks_depthwise", "fused_depthwise"])
+@pytest.mark.parametrize(
+    "name", ["stride_2", "stride_4", "pointwise", "3d", "taps_in_blocks_depthwise", "fused_depthwise"]
+)
 def test_nothing_outside_an_array_is_touched_at_any_alignment(machine, order, name):
     case = dataclasses.replace(SHAPES[name], input=order, weight=order, bias=FIRST, residual=order)
     case = dataclasses.replace(case, filters=case.filters if case.filters < 8 else 17)

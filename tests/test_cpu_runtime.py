@@ -182,6 +182,33 @@ def test_a_forked_child_starts_helpers_of_its_own():
     assert python(script).splitlines() == ["[576.] 2", "0 [576.]"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are PyTorch's threads used")
+def test_pytorchs_threads_serve_but_not_in_a_forked_child():
+    script = """
+        import os, signal, threading, torch
+        torch.set_num_threads(3)
+        input, weight = torch.ones(2, 64, 60, 60), torch.ones(64, 64, 3, 3)
+        input.exp()  # starts OpenMP's threads
+
+        def convolve():
+            import haloconv
+            from haloconv._backends.cpu import machine, program, threads
+            machine.usable_cores = threads.thread_limit = lambda: 2
+            program._LONG_SECONDS = haloconv.plan(input, weight)._call.choice.seconds / 1.5  # several slices
+            values = set(haloconv.conv2d(input, weight).numpy().ravel().tolist())
+            print(values, threading.active_count() > 1, flush=True)
+
+        for imported in False, True:
+            if os.fork() == 0:
+                signal.alarm(60)
+                convolve()
+                os._exit(0)
+            os.wait()
+            convolve()
+    """
+    assert python(script).splitlines() == ["{576.0} True", "{576.0} False"] * 2
+
+
 @needs_posix
 @pytest.mark.parametrize("kernel, count", [("tiled", 1), ("tiled", 2), ("plain", 2)])
 def test_ctrl_c_stops_a_call_that_would_take_hours(kernel, count):

@@ -12,6 +12,7 @@ from haloconv._errors import ArgumentError
 from haloconv._strides import channels_last_order, memory_order, suggests_channels_last
 
 # What torch.compile's generated code calls. The public spelling goes through the dispatcher, at half a launch's cost.
+_empty_on_host = torch._C._dynamo.guards._empty_strided_cpu
 _empty_on_current_card = torch._C._dynamo.guards._empty_strided_cuda
 
 
@@ -56,8 +57,12 @@ class Torch(Library):
             tensor = _empty_on_current_card(shape, strides, kind)
             return tensor, tensor.data_ptr()
 
+        def allocate_on_host() -> tuple[Any, int]:
+            tensor = _empty_on_host(shape, strides, kind)
+            return tensor, tensor.data_ptr()
+
         if device.kind != "cuda":
-            return allocate
+            return allocate_on_host if device.kind == "cpu" else allocate
         current_card = torch._C._cuda_getDevice
         return allocate_on_card
 

@@ -8,13 +8,12 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from haloconv._backends.cpu.machine import Target
+from haloconv._backends.cpu.threads import start_seconds
 from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling
 from haloconv._problem import Problem, ceil_div
 
 # Estimates rank tilings, and decide how many threads to wake and whether a call is long. A typical core will do.
 _CLOCK_HZ = 3e9
-_WAKE_SECONDS = 60e-6  # to wake sleeping helpers, and to be woken by the last
-_HELPER_SECONDS = 10e-6  # each helper holds the GIL on its way in and out
 _MAX_WORKSPACE_BYTES = 32 << 20  # the library's promise
 _FMA_PER_CYCLE = 2  # vectors
 _FMA_LATENCY_CYCLES = 4
@@ -22,7 +21,8 @@ _COPY_CYCLES = 2.5  # for a vector that comes from beyond L2, or is transposed
 _PROLOGUE_COPIES = 4  # a prologue with an exponential costs about as much as this many copies
 _ROW_CYCLES = 8  # to start and end a short loop
 _CALL_CYCLES = 60  # to find a halo row's source and call the copy
-_TASK_CYCLES = 500  # to take a task and divide its number into coordinates
+_TASK_CYCLES = 1500  # to take a task, divide its number into coordinates, and wait for its first operands
+_IN_PLACE_SHARE = 0.5  # of a copy's time, which input that is read in place costs in waits
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Choice(ABC):
     def _seconds_by_threads(self) -> dict[int, float]:
         tasks, alone = self.tasks, self.core_seconds
         return {1: alone} | {
-            threads: _WAKE_SECONDS + threads * _HELPER_SECONDS + alone / tasks * ceil_div(tasks, threads)
+            threads: start_seconds(threads, self.target.has_team) + alone / tasks * ceil_div(tasks, threads)
             for threads in range(2, self._thread_slots + 1)
         }
 
@@ -140,7 +140,7 @@ class Tiled(Choice):
 
     @cached_property
     def cycles(self) -> float:
-        """Every task is costed as a full one."""
+        """Copies are costed as if every task were a full one."""
         tiling = self.tiling
         halo_width, width = tiling.halo[-1].length, tiling.tile[-1]
         if tiling.micro.along_filters:
@@ -150,10 +150,18 @@ class Tiled(Choice):
             halo_row = self._copy_cycles(tiling.halo_channels, halo_width)
             epilogue = self._copy_cycles(tiling.tile_filters * math.prod(tiling.tile[:-1]), width)
         halo_row *= 1 + _PROLOGUE_COPIES * self.problem.transforms_input
-        halo = tiling.halo_pixels // halo_width * (_CALL_CYCLES + halo_row)
+        halo = (
+            tiling.halo_pixels
+            // halo_width
+            * (_CALL_CYCLES + halo_row)
+            * (_IN_PLACE_SHARE if tiling.input_in_place else 1)
+        )
+        epilogue *= not tiling.writes_directly
         filter = self._copy_cycles(tiling.tile_filters, tiling.block.terms)  # in place too, it must come from afar
         blocks = self.problem.terms / tiling.block.terms
-        return self.tasks * (_TASK_CYCLES + blocks * (halo + filter + self._multiply_cycles()) + epilogue)
+        whole = math.prod(tiling.geometry.out_size) * tiling.groups * tiling.filters
+        filled = whole / (self.tasks * math.prod(tiling.tile) * tiling.tile_filters)
+        return self.tasks * (_TASK_CYCLES + blocks * (halo + filter + filled * self._multiply_cycles()) + epilogue)
 
     def explain(self) -> dict[str, str]:
         tiling, micro = self.tiling, self.tiling.micro

@@ -1,13 +1,15 @@
 """What the planner and the compiler know about a processor. It is plain data, so any width can be tested anywhere."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from haloconv._backends.cpu.threads import usable_cores
+from haloconv._backends.cpu.threads import team, usable_cores
 from haloconv._errors import BackendError
 
 # Float32 lanes and vector registers, by the LLVM feature that brings them; the widest first.
 _VECTOR_UNITS = {"avx512f": (16, 32), "avx": (8, 16), "neon": (4, 32)}
+_USUAL_L2_BYTES = 512 * 1024
 _SSE = (4, 16)  # also a fair guess at any other architecture, where LLVM lowers the vectors as it can
 
 
@@ -20,6 +22,7 @@ class Machine:
     features: str  # in LLVM's spelling: "+avx2,-avx512f"
     lanes: int  # float32 values in a vector: 4, 8 or 16
     registers: int  # vector registers: 16 or 32
+    l2_bytes: int = field(default=_USUAL_L2_BYTES, compare=False, repr=False)  # of one core; no code depends on it
 
     @property
     def converts_float16(self) -> bool:
@@ -31,6 +34,7 @@ class Machine:
 class Target:
     machine: Machine
     cores: int  # the most threads that a call will use
+    has_team: bool = False  # whether they are PyTorch's, which start at once
 
     def __str__(self) -> str:
         return f"{self.machine.cpu}, {self.machine.lanes} lanes, {self.cores} core{'s' * (self.cores > 1)}"
@@ -46,6 +50,15 @@ def describe_machine(triple: str, cpu: str, features: str) -> Machine:
     return Machine(triple, cpu, features, lanes, registers)
 
 
+def _l2_bytes() -> int:
+    """Where Linux tells, and within the promise of 2 MiB of scratch a thread."""
+    try:
+        kib = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+    except (OSError, ValueError):
+        return _USUAL_L2_BYTES
+    return 1024 * min(max(kib, 256), 2048)
+
+
 @functools.cache
 def host_machine() -> Machine:
     try:
@@ -56,8 +69,10 @@ def host_machine() -> Machine:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on this system, so the processor's name alone decides
         features = ""
-    return describe_machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return replace(
+        describe_machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features), l2_bytes=_l2_bytes()
+    )
 
 
 def host() -> Target:
-    return Target(host_machine(), usable_cores())
+    return Target(host_machine(), usable_cores(), team() is not None)

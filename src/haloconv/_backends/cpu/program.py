@@ -3,22 +3,24 @@
 import ctypes
 import functools
 import itertools
+import struct
 from typing import Any
 
 from haloconv._backends.cpu import records, threads
 from haloconv._backends.cpu.choices import Choice, Plain, Tiled
 from haloconv._backends.cpu.compiler import routine_address
 from haloconv._backends.cpu.routines.copy import copy
-from haloconv._backends.cpu.routines.epilogue import epilogue
+from haloconv._backends.cpu.routines.epilogue import Finish, epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
 from haloconv._backends.cpu.routines.plain import plain
 from haloconv._backends.cpu.routines.prologue import prologue
 from haloconv._backends.cpu.routines.tiled import tiled
 from haloconv._backends.cpu.tiling import term_step
-from haloconv._problem import Problem
+from haloconv._problem import Problem, round_up
 
-_LONG_SECONDS = 0.03  # shorter calls end before anyone misses a Ctrl-C; longer ones hide the hand-over to a helper
+_LONG_SECONDS = 0.1  # shorter work ends before anyone misses a Ctrl-C
 _JobBlock = ctypes.c_int64 * records.JOB_WORDS
+_pack_job = struct.Struct(f"{records.JOB_WORDS}q").pack
 
 
 class Program:
@@ -29,7 +31,7 @@ class Program:
         self._memory = (geometry, schedule, tables)  # the routines hold only their addresses
         self._job_tail = (ctypes.addressof(geometry), ctypes.addressof(schedule), choice.tasks)
         self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)  # ctypes releases the GIL around it
-        self._most_threads, self._core_seconds = choice.threads, choice.core_seconds
+        self._most_threads, self._core_seconds, self._tasks = choice.threads, choice.core_seconds, choice.tasks
 
     def pack(self, weight: int, packed: int, stream: int) -> None:
         raise TypeError("the CPU back end reads filters in place, so there is nothing to pack")
@@ -37,15 +39,24 @@ class Program:
     def run(
         self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int, *more: int
     ) -> None:
-        scale, shift, gain, *_ = *more, 0, 0, 0
-        job = _JobBlock(input, weight, bias, residual, output, workspace, scale, shift, gain, *self._job_tail)
         count = min(self._most_threads, threads.thread_limit()) if self._most_threads > 1 else 1
-        is_long = self._core_seconds > _LONG_SECONDS * count
-        if count == 1 and not is_long:
+        scale, shift, gain, *_ = *more, 0, 0, 0
+        words = (input, weight, bias, residual, output, workspace, scale, shift, gain, *self._job_tail, count, 0, 0, 0)
+        job = _JobBlock.from_buffer_copy(_pack_job(*words))
+        team = threads.team() if count > 1 else None
+        seconds = self._core_seconds / count
+        if count == 1 and seconds <= _LONG_SECONDS:
             self._entry(job)
+        elif team and self._core_seconds <= _LONG_SECONDS * self._tasks:
+            # In slices of whole tasks, between which Python handles Ctrl-C.
+            step = round_up(int(self._tasks * min(_LONG_SECONDS / seconds, 1)), count)
+            for first in range(0, self._tasks, step):
+                job[records.NEXT_TASK_WORD], job[records.NEXT_SLOT_WORD] = first, 0
+                job[records.TASKS_WORD] = min(first + step, self._tasks)
+                team(self._entry, job)
         else:
             stop = functools.partial(job.__setitem__, records.STOP_WORD, 1)
-            threads.run(functools.partial(self._entry, job), stop, count, is_long)
+            threads.run(functools.partial(self._entry, job), stop, count, seconds > _LONG_SECONDS)
 
 
 def _prologue_options(problem: Problem) -> tuple[bool, bool, str | None]:
@@ -72,11 +83,13 @@ def build_plain(choice: Plain) -> Program:
 def build_tiled(choice: Tiled) -> Program:
     problem, tiling, micro = choice.problem, choice.tiling, choice.tiling.micro
     routine = functools.partial(routine_address, choice.target.machine)
-    dtype, activation = problem.input.dtype, problem.activation and problem.activation.name
+    dtype, activation = problem.input.dtype, problem.activation.name if problem.activation else None
     has_residual, has_gain = problem.residual is not None, problem.gain is not None
     rows = tiling.halo_rows()
-    tables = tuple(map(records.words, (tiling.term_offsets(), tiling.row_offsets(), itertools.chain(*rows))))
-    term_offsets, row_offsets, halo_rows = map(ctypes.addressof, tables)
+    offsets = tiling.term_offsets(), tiling.row_offsets(), tiling.output_offsets(), itertools.chain(*rows)
+    tables = tuple(map(records.words, offsets))
+    finish, direct = Finish(dtype, activation, has_gain), tiling.writes_directly
+    term_offsets, row_offsets, output_offsets, halo_rows = map(ctypes.addressof, tables)
     filters_outermost = problem.weight.size > problem.input.size  # so that the larger array is swept once
     spacing = term_step(tiling.geometry)
     schedule = records.Schedule(
@@ -85,10 +98,11 @@ def build_tiled(choice: Tiled) -> Program:
         copy_bias=routine(copy, problem.bias.dtype) if problem.bias else 0,
         copy_gain=routine(copy, "float32") if has_gain else 0,
         prologue=routine(prologue, micro.along_filters, *_prologue_options(problem)) if problem.transforms_input else 0,
-        multiply=routine(multiply, micro),
-        epilogue=routine(epilogue, micro.along_filters, dtype, has_residual, activation, has_gain),
+        multiply=routine(multiply, micro, finish if direct else None),
+        epilogue=0 if direct else routine(epilogue, micro.along_filters, finish, has_residual),
         term_offsets=term_offsets,
         row_offsets=row_offsets,
+        output_offsets=output_offsets,
         halo_rows=halo_rows,
         halo_row_count=len(rows),
         filters=tiling.filters,
@@ -96,6 +110,9 @@ def build_tiled(choice: Tiled) -> Program:
         filter_range_period=tiling.tiles if filters_outermost else 1,
         tile_period=1 if filters_outermost else tiling.filter_ranges,
         tile=tiling.tile,
+        least_extent=tiling.least_extent,
+        input_in_place=tiling.input_in_place,
+        halo_stride=tiling.halo[-1].stride,
         tile_filters=tiling.tile_filters,
         block_channels=tiling.block.channels,
         block_taps=tiling.block.taps,

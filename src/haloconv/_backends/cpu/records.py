@@ -35,7 +35,7 @@ def pack(record: Any) -> "ctypes.Array[ctypes.c_int64]":
 
 
 class Job(NamedTuple, Generic[T]):
-    """The head of the block that one call's threads share. The three counters below follow it, starting at zero."""
+    """The head of the block that one call's threads share. The counters below follow it, starting at zero."""
 
     input: T
     weight: T
@@ -49,8 +49,10 @@ class Job(NamedTuple, Generic[T]):
     geometry: T
     schedule: T  # the kernel family's own record
     tasks: T
+    slots: T  # the threads that may work; others return at once
 
 
+TASKS_WORD = Job._fields.index("tasks")
 NEXT_TASK_WORD, NEXT_SLOT_WORD, STOP_WORD, JOB_WORDS = range(len(Job._fields), len(Job._fields) + 4)
 
 
@@ -98,9 +100,10 @@ class Schedule(Generic[T]):
     copy_gain: T  # 0 without a gain
     prologue: T  # 0 where the input is only copied
     multiply: T
-    epilogue: T
+    epilogue: T  # 0 where the main loop writes the output
     term_offsets: T  # the addresses of tables
     row_offsets: T
+    output_offsets: T
     halo_rows: T
     halo_row_count: T
     filters: T
@@ -108,14 +111,17 @@ class Schedule(Generic[T]):
     filter_range_period: T  # tasks from one range of filters to the next
     tile_period: T
     tile: tuple[T, ...]
+    least_extent: tuple[T, ...]
     tile_filters: T
     block_channels: T
     block_taps: tuple[T, ...]
     block_terms: T
+    input_in_place: T
     filter_in_place: T
     terms_evenly_spaced: T
     term_step: T  # in the caller's filter, where they are
     halo_width: T
+    halo_stride: T
     halo_pixel_step: T
     halo_channel_step: T
     position_step: tuple[T, ...]

@@ -1,13 +1,19 @@
 """Runs one native function on several threads at once. The function itself hands out the work."""
 
+import ctypes
+import functools
 import os
 import queue
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 # Python handles a signal only between bytecodes, so the main thread waits in steps of this length.
 _SIGNAL_POLL_SECONDS = 0.05
+_FORKED_FLAG = 0x40  # Linux's PF_FORKNOEXEC, which also tells of a fork before this module was imported
 
 
 def usable_cores() -> int:
@@ -16,13 +22,41 @@ def usable_cores() -> int:
 
 def thread_limit() -> int:
     """The least of the affinity's size, OMP_NUM_THREADS and, if PyTorch is loaded, its setting."""
-    limit = usable_cores()
+    limit = getattr(sys.modules.get("torch"), "get_num_threads", lambda: sys.maxsize)()
+    if limit == 1:
+        return 1
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if outermost.isdecimal() and int(outermost) > 0:
         limit = min(limit, int(outermost))
-    if torch_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
-        limit = min(limit, torch_threads())
-    return limit
+    return min(limit, usable_cores())
+
+
+def start_seconds(threads: int, on_team: bool) -> float:
+    """To start and join so many. Our own must be woken, and each holds the GIL on its way in and out."""
+    return 4e-6 + threads * 0.5e-6 if on_team else 60e-6 + threads * 10e-6
+
+
+@functools.cache
+def _team_of(torch: Any) -> Callable[[Any, Any], None] | None:
+    try:
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):  # another system, or a PyTorch without OpenMP
+        return None
+    if _pool.is_forked or flags & _FORKED_FLAG:  # OpenMP would wait for its parent's threads
+        return None
+    parallel.restype = None
+    return lambda function, argument: parallel(function, argument, torch.get_num_threads(), 0)
+
+
+def team() -> Callable[[Any, Any], None] | None:
+    """What calls a native function on all of PyTorch's OpenMP threads, if they can be used.
+
+    They spin for a while after each operator, so other threads would run at half speed. OpenMP ends the threads that a
+    region leaves out, so all are always asked for.
+    """
+    torch = sys.modules.get("torch")
+    return _team_of(torch) if isinstance(torch, ModuleType) and hasattr(torch, "get_num_threads") else None
 
 
 class _Share:
@@ -47,10 +81,12 @@ class _Share:
 
 class _Pool:
     def __init__(self) -> None:
-        self.reset()
+        self.reset(is_forked=False)
 
-    def reset(self) -> None:
+    def reset(self, is_forked: bool = True) -> None:
         """A forked child has none of its parent's threads."""
+        _team_of.cache_clear()
+        self.is_forked = is_forked
         self.shares: queue.SimpleQueue[_Share] = queue.SimpleQueue()
         self._size = 0
         self._growing = threading.Lock()

@@ -7,6 +7,7 @@ There every term is a constant offset from a position, so the main loop is a pla
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +20,7 @@ LINE_BYTES = 64
 _BLOCK_TERMS = 288  # what a strip of vectors reads in so many terms, 18 KiB with AVX2, stays in a 32 KiB L1
 _BLOCK_CHANNELS = 128  # the same for 1x1 filters, whose terms share no cache lines
 _HALO_WIDTH = 128  # wider tiles are too flat: most of their halo is border
-_SCRATCH_BYTES = 448 * 1024  # stays in a 512 KiB L2
+_MOST_IN_PLACE_FILTERS = 64  # more of them repay an aligned copy of channels-first input
 _DEPTHWISE_SCRATCH_BYTES = 128 * 1024  # with so little arithmetic, the arrays stream through the same L2
 _TILE_POSITIONS = (1024, 512, 256, 128, 64, 16, 4, 1)  # the smallest are for halos that fit no other way
 _TILE_FILTERS = (512, 256, 128, 64, 32, 16)
@@ -122,13 +123,18 @@ class HaloAxis:
     phases: int
     length: int
     shift: int  # how much further on than tap `t` the tap `t + phases` starts
+    stride: int  # from one of its pixels to the next, in the input
 
     @classmethod
-    def of(cls, outputs: int, taps: int, stride: int, dilation: int) -> "HaloAxis":
+    def of(cls, outputs: int, taps: int, stride: int, dilation: int, any_pitch: bool) -> "HaloAxis":
+        """With `any_pitch`, outputs need not read consecutive pixels, so the halo may keep the input's order."""
         common = math.gcd(stride, dilation)
         phases, shift = min(taps, stride // common), dilation // common
         length = outputs + (taps - 1) // phases * shift
-        return cls(phases, length, shift) if phases * length < taps * outputs else cls(taps, outputs, 0)
+        span = (outputs - 1) * stride + (taps - 1) * dilation + 1
+        if any_pitch and span <= min(phases * length, taps * outputs):
+            return cls(1, span, dilation, 1)
+        return cls(phases, length, shift, stride) if phases * length < taps * outputs else cls(taps, outputs, 0, stride)
 
 
 @dataclass(frozen=True)
@@ -148,6 +154,8 @@ class Tiling:
     micro: MicroKernel
     block: Block
     filter_in_place: bool  # the main loop reads the caller's filter, with no panel
+    input_is_ready: bool  # float32, with no prologue and no padding, and a copy would not pay
+    direct_item_bytes: int | None  # the output's, if writing an element twice is harmless
     tile: tuple[int, ...]
     tile_filters: int
 
@@ -169,7 +177,36 @@ class Tiling:
 
     @cached_property
     def halo(self) -> tuple[HaloAxis, ...]:
-        return tuple(map(HaloAxis.of, self.tile, self.block.taps, self.geometry.stride, self.geometry.dilation))
+        parts = zip(self.tile, self.block.taps, self.geometry.stride, self.geometry.dilation, strict=True)
+        return tuple(HaloAxis.of(*each, self.micro.along_filters) for each in parts)
+
+    @cached_property
+    def writes_directly(self) -> bool:
+        """Whether the main loop stores whole vectors to the output, with no junk among its positions."""
+        geometry, lanes = self.geometry, self.micro.lanes
+        if self.micro.along_filters:
+            return geometry.output_channel_step == self.direct_item_bytes and self.filters % lanes == 0
+        one_row = math.prod(self.tile) == self.tile[-1] >= lanes
+        return one_row and geometry.output_step[-1] == self.direct_item_bytes
+
+    @property
+    def least_extent(self) -> tuple[int, ...]:
+        """Of a last tile, which starts early if need be, and so does some outputs again."""
+        if not self.writes_directly:
+            return (1,) * AXES
+        if not self.micro.along_filters:
+            return (*[1] * (AXES - 1), self.micro.lanes)
+        return tuple(size if math.prod(self.tile[:i]) > 1 else 1 for i, size in enumerate(self.tile))
+
+    @cached_property
+    def input_in_place(self) -> bool:
+        """Whether the main loop reads the caller's input, with no halo."""
+        geometry = self.geometry
+        if not (self.input_is_ready and self.writes_directly):
+            return False
+        if self.micro.along_filters:
+            return not self.micro.depthwise or geometry.input_channel_step == FLOAT_BYTES
+        return geometry.input_step[-1] * geometry.stride[-1] == FLOAT_BYTES
 
     @property
     def halo_channels(self) -> int:
@@ -181,6 +218,8 @@ class Tiling:
 
     @cached_property
     def halo_channel_step(self) -> int:
+        if self.input_in_place:
+            return self.geometry.input_channel_step
         if self.micro.along_filters:
             return FLOAT_BYTES
         return _odd_lines((self.halo_pixels + self.micro.lanes) * FLOAT_BYTES)  # the last vector overhangs
@@ -217,6 +256,8 @@ class Tiling:
 
     @property
     def panel_offset(self) -> int:
+        if self.input_in_place:
+            return 0
         if self.micro.along_filters:
             return round_up(self.halo_pixels * self.halo_step[-1], LINE_BYTES)
         return self.halo_channels * self.halo_channel_step
@@ -238,7 +279,10 @@ class Tiling:
     @cached_property
     def scratch_bytes(self) -> int:
         """Of one thread."""
-        return self.sums_offset + round_up(self.rows, self.micro.rows) * self.sums_row_step
+        keeps_sums = not self.writes_directly or self.block.terms < self.geometry.channels * math.prod(
+            self.geometry.taps
+        )
+        return self.sums_offset + keeps_sums * round_up(self.rows, self.micro.rows) * self.sums_row_step
 
     def term_offsets(self) -> list[int]:
         """For each term of a block, where in the halo the tile's first position reads it."""
@@ -248,13 +292,28 @@ class Tiling:
                 self.halo, self.block.taps, self.phase_step, self.halo_step, strict=True
             )
         ]
+        if self.input_in_place:
+            parts = zip(self.block.taps, self.geometry.dilation, self.geometry.input_step, strict=True)
+            by_axis = [[tap * dilation * step for tap in range(taps)] for taps, dilation, step in parts]
         channels = [channel * self.halo_channel_step for channel in range(self.block.channels)]
         return [sum(parts) for parts in itertools.product(channels, *by_axis)]
+
+    def _position_offsets(self, steps: Sequence[int]) -> list[int]:
+        return [_offset(position, steps) for position in itertools.product(*map(range, self.tile))]
+
+    def output_offsets(self) -> list[int]:
+        """For each row, where its results start."""
+        if self.micro.along_filters:
+            return self._position_offsets(self.geometry.output_step)
+        return [filter * self.geometry.output_channel_step for filter in range(self.tile_filters)]
 
     def row_offsets(self) -> list[int]:
         """For each row, where its operand starts: a position's in the halo, or a filter's in the panel."""
         if self.micro.along_filters:
-            return [_offset(position, self.halo_step) for position in itertools.product(*map(range, self.tile))]
+            if self.input_in_place:
+                return self._position_offsets(list(map(operator.mul, self.geometry.stride, self.geometry.input_step)))
+            parts = zip(self.geometry.stride, self.halo, self.halo_step, strict=True)
+            return self._position_offsets([stride // axis.stride * step for stride, axis, step in parts])
         step = self.geometry.weight_filter_step if self.filter_in_place else self.block.terms * FLOAT_BYTES
         return [filter * step for filter in range(self.tile_filters)]
 
@@ -265,7 +324,7 @@ class Tiling:
             pixels = range(axis.length if i < AXES - 1 else 1)
             by_axis.append([
                 (phase * self.phase_step[i] + pixel * self.halo_step[i],
-                 phase * geometry.dilation[i] + pixel * geometry.stride[i])
+                 phase * geometry.dilation[i] + pixel * axis.stride)
                 for pixel in pixels for phase in range(axis.phases)
             ])  # fmt: skip
         return [(sum(offset for offset, _ in row), *(at for _, at in row)) for row in itertools.product(*by_axis)]
@@ -303,9 +362,13 @@ def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
     filters = geometry.groups if micro.depthwise else geometry.filters
     multiple = micro.columns if micro.along_filters else micro.rows
     most = round_up(filters, micro.lanes if micro.along_filters else 1)
-    budget = _DEPTHWISE_SCRATCH_BYTES if micro.depthwise else _SCRATCH_BYTES
+    budget = _DEPTHWISE_SCRATCH_BYTES if micro.depthwise else machine.l2_bytes * 7 // 8
+    ready = problem.input.dtype == "float32" and not (problem.transforms_input or problem.upsamples)
+    ready &= all(axis.padded_size == axis.size for axis in problem.axes)
+    ready &= micro.along_filters or filters <= _MOST_IN_PLACE_FILTERS
+    ways = in_place, ready, None if problem.residual else problem.output.item_bytes
     tiles = dict.fromkeys(_tile(geometry, micro, positions) for positions in _TILE_POSITIONS)
     for tile_filters in dict.fromkeys(min(most, _even(filters, limit, multiple)) for limit in _TILE_FILTERS):
-        options = (Tiling(geometry, micro, block, in_place, tile, tile_filters) for tile in tiles)
+        options = (Tiling(geometry, micro, block, *ways, tile, tile_filters) for tile in tiles)
         fitting = (tiling for tiling in options if tiling.scratch_bytes <= budget or math.prod(tiling.tile) == 1)
         yield from itertools.islice(fitting, 4)  # past the largest few, overheads only grow

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from haloconv._backends.cpu.records import NEXT_TASK_WORD, STOP_WORD, WORD_BYTES, Geometry, Job
+from haloconv._backends.cpu.records import NEXT_SLOT_WORD, NEXT_TASK_WORD, STOP_WORD, WORD_BYTES, Geometry, Job
 from haloconv._backends.cpu.routines.code import I64, Code, Int
 from haloconv._problem import PADDING_MODES
 
@@ -16,6 +16,13 @@ def take_ticket(job_address: Int, word: int) -> Int:
     """Adds one to a counter of the job, and returns what it held."""
     counter = job_address.pointer(I64, word * WORD_BYTES)
     return Int(job_address.code, job_address.code.builder.atomic_rmw("add", counter, I64(1), "monotonic"))
+
+
+def take_slot(code: Code, job_address: Int) -> Int:
+    """This thread's number. It returns from the routine if the job has threads enough."""
+    slot = take_ticket(job_address, NEXT_SLOT_WORD)
+    code.return_if(slot >= read_job(job_address).slots)
+    return slot
 
 
 def return_if_stopped(code: Code, job_address: Int) -> None:

@@ -1,5 +1,6 @@
 """The one routine that brings the caller's data into scratch: input, filter and bias, in any layout and dtype."""
 
+import functools
 from collections.abc import Callable
 
 from haloconv._backends.cpu.records import FLOAT_BYTES
@@ -48,14 +49,15 @@ def copy(code: Code, dtype: DType) -> None:
     def zeros(row: Int, column: Int, width: int) -> Floats:
         return Floats.zeros(code, width)
 
-    def consecutive(row: Int, column: Int, width: int) -> Floats:
-        return load(row, dtype, width, column * item_bytes)
-
-    def alternate(row: Int, column: Int, width: int) -> Floats:
-        """The second load starts one element early, so as to end on the last that is wanted."""
-        first, second = (load(row, dtype, width, (column * 2 + start) * item_bytes) for start in (0, width - 1))
-        lanes = [2 * lane + (2 * lane >= width) for lane in range(width)]
-        return Floats(code, code.shuffle(first.value, second.value, lanes))
+    def every(step: int, row: Int, column: Int, width: int) -> Floats:
+        """The last load starts early, so as to end on the last element that is wanted."""
+        starts = [min(i * width, (width - 1) * step + 1 - width) for i in range(step)]
+        result = Floats.zeros(code, width).value
+        for start in starts:
+            part = load(row, dtype, width, (column * step + start) * item_bytes).value
+            lanes = [width + i * step - start if 0 <= i * step - start < width else i for i in range(width)]
+            result = code.shuffle(result, part, lanes)
+        return Floats(code, result)
 
     def single(row: Int, column: Int, width: int) -> Floats:
         return load(row, dtype, 1, column * column_step)
@@ -76,10 +78,10 @@ def copy(code: Code, dtype: DType) -> None:
             with code.case(fits(width)):
                 sweep(width, zeros)
         sweep(1, zeros)
-    for step, read in (item_bytes, consecutive), (2 * item_bytes, alternate):
+    for step in 1, 2, 4:
         for width in widths:
-            with code.case(fits(width) & column_step.equals(step)):
-                sweep(width, read)
+            with code.case(fits(width) & column_step.equals(step * item_bytes)):
+                sweep(width, functools.partial(every, step))
     for width in (width for width in widths if width <= _WIDEST_TRANSPOSE):
         with code.case(fits(width) & row_step.equals(item_bytes) & (rows >= width)):
             transposing(width)

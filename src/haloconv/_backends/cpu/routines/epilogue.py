@@ -25,14 +25,41 @@ class _Dimension(NamedTuple):
     output_step: Int
 
 
-def epilogue(
-    code: Code, along_filters: bool, dtype: DType, has_residual: bool, activation: str | None, has_gain: bool
-) -> None:
+class Finish(NamedTuple):
+    """What becomes of a vector of sums."""
+
+    dtype: DType
+    activation: str | None
+    has_gain: bool
+
+    def __call__(
+        self,
+        sums: Floats,
+        along_filters: bool,
+        bias: Int,
+        geometry: Geometry[Int],
+        schedule: Schedule[Int],
+        residual: Floats | None = None,
+    ) -> Value:
+        """`bias` is the address in scratch of the first lane's."""
+
+        def by_filter(values: Int) -> Floats:
+            return load(values, "float32", sums.lanes) if along_filters else broadcast(values, sums.lanes)
+
+        gain = by_filter(bias + schedule.gain_offset - schedule.bias_offset) if self.has_gain else None
+        total = scaled_and_shifted(sums, gain, by_filter(bias))
+        return narrow(
+            activate(total + residual if residual else total, self.activation, geometry.slope_bits), self.dtype
+        )
+
+
+def epilogue(code: Code, along_filters: bool, finish: Finish, has_residual: bool) -> None:
     """routine(job, sums, bias, residual, output, filters, *extent), with each array's address at the task's corner."""
     job_address, sums, bias, residual, output, filters, *extent = code.arguments(6 + AXES)
     job = read_job(job_address)
     geometry: Geometry[Int] = code.read(Geometry, job.geometry)
     schedule: Schedule[Int] = code.read(Schedule, job.schedule)
+    dtype = finish.dtype
     lanes, item_bytes, item = code.machine.lanes, ITEM_BYTES[dtype], stored_type(dtype)
 
     one_float, no_step = code.integer(FLOAT_BYTES), code.integer(0)
@@ -61,16 +88,11 @@ def epilogue(
             corner + dot(indices, step) for corner, step in zip((sums, bias, residual, output), steps, strict=True)
         )
 
-        def by_filter(values: Int, column: Int) -> Floats:
-            return load(values, "float32", lanes, column * FLOAT_BYTES) if along_filters else broadcast(values, lanes)
-
         def results(column: Int, residuals: Int) -> Value:
             total = load(sums_row, "float32", lanes, column * FLOAT_BYTES)
-            gain = by_filter(bias_row + schedule.gain_offset - schedule.bias_offset, column) if has_gain else None
-            total = scaled_and_shifted(total, gain, by_filter(bias_row, column))
-            if has_residual:
-                total += load(residuals, dtype, lanes)
-            return narrow(activate(total, activation, geometry.slope_bits), dtype)
+            added = load(residuals, dtype, lanes) if has_residual else None
+            first = bias_row + column * FLOAT_BYTES if along_filters else bias_row
+            return finish(total, along_filters, first, geometry, schedule, added)
 
         with code.loop(0, whole, lanes) as next_column:
             column = next_column.min(whole - lanes)

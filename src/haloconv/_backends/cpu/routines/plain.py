@@ -2,7 +2,7 @@
 
 from haloconv._backends.cpu.records import AXES, Geometry
 from haloconv._backends.cpu.routines.code import Code, Int, Variable, dot, unravel
-from haloconv._backends.cpu.routines.common import each_task, read_job, return_if_stopped, source_index
+from haloconv._backends.cpu.routines.common import each_task, read_job, return_if_stopped, source_index, take_slot
 from haloconv._backends.cpu.routines.numerics import Floats, activate, load, narrow, scaled_and_shifted
 from haloconv._problem import DType
 
@@ -21,6 +21,7 @@ def plain(
 ) -> None:
     """routine(job). A task is a run of outputs; the schedule is one word, their number."""
     (job_address,) = code.arguments(1)
+    take_slot(code, job_address)
     job = read_job(job_address)
     geometry: Geometry[Int] = code.read(Geometry, job.geometry)
     task_outputs = job.schedule.word(0)

@@ -4,9 +4,9 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, NEXT_SLOT_WORD, WORD_BYTES, Geometry, Schedule
+from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, WORD_BYTES, Geometry, Schedule
 from haloconv._backends.cpu.routines.code import I64, Code, Int, Variable, dot, unravel
-from haloconv._backends.cpu.routines.common import each_task, read_job, return_if_stopped, source_index, take_ticket
+from haloconv._backends.cpu.routines.common import each_task, read_job, return_if_stopped, source_index, take_slot
 from haloconv._backends.cpu.tiling import LINE_BYTES, MicroKernel
 from haloconv._problem import PADDING_MODES
 
@@ -24,7 +24,7 @@ class _Worker:
         self.geometry: Geometry[Int] = code.read(Geometry, self.job.geometry)
         self.schedule: Schedule[Int] = code.read(Schedule, self.job.schedule)
         workspace = (self.job.workspace + (LINE_BYTES - 1)) & -LINE_BYTES
-        self.halo = workspace + take_ticket(job_address, NEXT_SLOT_WORD) * self.schedule.scratch_bytes
+        self.halo = workspace + take_slot(code, job_address) * self.schedule.scratch_bytes
         self.panel = self.halo + self.schedule.panel_offset
         self.bias = self.halo + self.schedule.bias_offset
         self.gain = self.halo + self.schedule.gain_offset
@@ -41,7 +41,7 @@ class _Worker:
         sources, insides = zip(*(source_index(geometry, axis, at[axis]) for axis in range(AXES - 1)), strict=True)
         row = self.job.input + first_channel * geometry.input_channel_step + dot(sources, geometry.input_step[:-1])
         row_exists: Int = functools.reduce(operator.and_, insides)
-        width, stride, step = geometry.size[-1], geometry.stride[-1], geometry.input_step[-1]
+        width, stride, step = geometry.size[-1], schedule.halo_stride, geometry.input_step[-1]
 
         def length_at(pixel: Int) -> Int:
             """A row is padding, image, padding. Padding that is not zeros goes a pixel at a time."""
@@ -68,12 +68,8 @@ class _Worker:
             with self.code.when(exists & schedule.prologue.differs(0)):
                 schedule.prologue.call(self.job_address, start, pixels, sources[0], first_channel, channels)
 
-    def load_halo(self, first_channel: Int, channels: Int, position: list[Int], tap: list[Int]) -> None:
-        geometry, schedule = self.geometry, self.schedule
-        corner = [
-            position[i] * geometry.stride[i] + tap[i] * geometry.dilation[i] - geometry.pad_before[i]
-            for i in range(AXES)
-        ]
+    def load_halo(self, first_channel: Int, channels: Int, corner: list[Int]) -> None:
+        schedule = self.schedule
         with self.code.loop(0, schedule.halo_row_count) as row:
             entry = schedule.halo_rows + row * ((1 + AXES) * WORD_BYTES)
             at = [corner[i] + entry.word(1 + i) for i in range(AXES)]
@@ -102,8 +98,10 @@ class _Worker:
                 to_rows = (self.panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
                 schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
 
-    def reduce(self, group: Int, filter: Int, filters: Int, position: list[Int], extent: list[Int]) -> None:
-        """Fills the sums, block by block."""
+    def reduce(
+        self, group: Int, filter: Int, filters: Int, position: list[Int], extent: list[Int], output: Int
+    ) -> None:
+        """Fills the sums block by block, or with the last block the output."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
         positions = dot([size - 1 for size in extent], schedule.position_step) + 1
         shape = (positions, filters) if self.micro.along_filters else (filters, positions)
@@ -114,20 +112,30 @@ class _Worker:
             return_if_stopped(code, self.job_address)
             channel, *tap = first
             channels, *taps = ((size - start).min(most) for size, start, most in zip(sizes, first, block, strict=True))
-            if self.micro.depthwise:
-                self.load_halo(filter, filters, position, tap)
-            else:
-                self.load_halo(group * geometry.channels + channel, channels, position, tap)
+            inputs = (filter, filters) if self.micro.depthwise else (group * geometry.channels + channel, channels)
+            corner = [
+                position[i] * geometry.stride[i] + tap[i] * geometry.dilation[i] - geometry.pad_before[i]
+                for i in range(AXES)
+            ]
+            with code.when(schedule.input_in_place.equals(0)):
+                self.load_halo(*inputs, corner)
+            in_input = self.job.input + inputs[0] * geometry.input_channel_step + dot(corner, geometry.input_step)
             weight_steps = (geometry.weight_filter_step, geometry.weight_channel_step, *geometry.weight_step)
             weights = self.job.weight + dot([filter, *first], weight_steps)
             with code.when(schedule.filter_in_place.equals(0)):
                 self.load_panel(weights, filters, channels, taps)
             block_index = Int(code, blocks_done.get())
-            operands = (self.halo, in_place.choose(weights, self.panel), self.sums)
-            schedule.multiply.call(self.job.schedule, *operands, *shape, channels * _product(taps), block_index)
+            is_last = functools.reduce(operator.and_, map(operator.ge, map(operator.add, first, block), sizes))
+            operands = (
+                schedule.input_in_place.differs(0).choose(in_input, self.halo),
+                in_place.choose(weights, self.panel),
+            )
+            results = (self.sums, self.bias, is_last.choose(output, 0))
+            records, terms = (self.job.geometry, self.job.schedule), channels * _product(taps)
+            schedule.multiply.call(*records, *operands, *results, *shape, terms, block_index)
             blocks_done.set((block_index + 1).value)
 
-    def store(self, filter: Int, filters: Int, position: list[Int], extent: list[Int]) -> None:
+    def load_bias_and_gain(self, filter: Int, filters: Int) -> None:
         job, geometry, schedule = self.job, self.geometry, self.schedule
         with self.code.when(schedule.copy_bias.differs(0)):
             bias = job.bias + filter * geometry.bias_step
@@ -135,9 +143,6 @@ class _Worker:
         with self.code.when(schedule.copy_gain.differs(0)):
             gain = job.gain + filter * geometry.gain_step
             schedule.copy_gain.call(self.gain, 0, FLOAT_BYTES, gain, 0, geometry.gain_step, 1, filters)
-        residual = job.residual + filter * geometry.residual_channel_step + dot(position, geometry.residual_step)
-        output = job.output + filter * geometry.output_channel_step + dot(position, geometry.output_step)
-        schedule.epilogue.call(self.job_address, self.sums, self.bias, residual, output, filters, *extent)
 
     def perform(self, task: Int) -> None:
         geometry, schedule = self.geometry, self.schedule
@@ -147,10 +152,16 @@ class _Worker:
         filter, filters = group * schedule.filters + in_group, (schedule.filters - in_group).min(schedule.tile_filters)
 
         tile = unravel(task // schedule.tile_period, list(map(Int.ceil_div, geometry.out_size, schedule.tile)))
-        position = [tile[i] * schedule.tile[i] for i in range(AXES)]
+        position = [
+            (tile[i] * schedule.tile[i]).min(geometry.out_size[i] - schedule.least_extent[i]) for i in range(AXES)
+        ]
         extent = [(geometry.out_size[i] - position[i]).min(schedule.tile[i]) for i in range(AXES)]
-        self.reduce(group, filter, filters, position, extent)
-        self.store(filter, filters, position, extent)
+        residual = self.job.residual + filter * geometry.residual_channel_step + dot(position, geometry.residual_step)
+        output = self.job.output + filter * geometry.output_channel_step + dot(position, geometry.output_step)
+        self.load_bias_and_gain(filter, filters)
+        self.reduce(group, filter, filters, position, extent, output)
+        with self.code.when(schedule.epilogue.differs(0)):
+            schedule.epilogue.call(self.job_address, self.sums, self.bias, residual, output, filters, *extent)
 
 
 def tiled(code: Code, micro: MicroKernel) -> None:
