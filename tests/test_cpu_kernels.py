@@ -156,7 +156,7 @@ def test_direct_stores_and_input_in_place_stay_within_their_arrays(machine, orde
     case = dataclasses.replace(SHAPES[name], input=order, weight=order, filters=48 if SHAPES[name].filters > 1 else 1)
     placed = case.arrays()
     result, allowed = expected(case.problem, placed, "integers")
-    for tile in (1, 1, 1, 16), (1, 1, 1, 21), (1, 1, 2, 17):
+    for tile in (1, 1, 1, 16), (1, 1, 1, 21), (1, 1, 2, 17), (1, 2, 3, 64):
         tile = tuple(map(min, tile, choose(case, machine).tiling.geometry.out_size))
         choice = choose(case, machine, tile=tile, tile_filters=32)
         assert choice.tiling.input_in_place or (order == FIRST and (name == "direct_strided" or tile[2] > 1))

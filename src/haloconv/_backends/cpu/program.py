@@ -124,6 +124,8 @@ def build_tiled(choice: Tiled) -> Program:
         halo_pixel_step=tiling.halo_step[-1],
         halo_channel_step=tiling.halo_channel_step,
         position_step=tiling.position_step,
+        by_lines=tiling.by_lines,
+        line_step=tiling.line_step,
         sums_row_step=tiling.sums_row_step,
         panel_offset=tiling.panel_offset,
         bias_offset=tiling.bias_offset,

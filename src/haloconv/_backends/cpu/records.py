@@ -125,6 +125,8 @@ class Schedule(Generic[T]):
     halo_pixel_step: T
     halo_channel_step: T
     position_step: tuple[T, ...]
+    by_lines: T
+    line_step: tuple[T, ...]
     sums_row_step: T
     panel_offset: T
     bias_offset: T

@@ -147,7 +147,8 @@ class Tiling:
         sums      [filter][position]                 [position][filter]
 
     Along positions, sums have the halo's pitch, so that a vector may run on from one row into the next. The positions
-    between the rows are junk, which is computed and never stored.
+    between the rows are junk, which is computed and never stored. Where rows are wide enough, the main loop takes them
+    one by one instead, and so can write the output itself.
     """
 
     geometry: Geometry[int]
@@ -186,8 +187,27 @@ class Tiling:
         geometry, lanes = self.geometry, self.micro.lanes
         if self.micro.along_filters:
             return geometry.output_channel_step == self.direct_item_bytes and self.filters % lanes == 0
-        one_row = math.prod(self.tile) == self.tile[-1] >= lanes
-        return one_row and geometry.output_step[-1] == self.direct_item_bytes
+        width = self.tile[-1]
+        # Each line then ends on a whole vector, and must have enough of them to hide the FMA's latency.
+        suits_lines = (
+            round_up(width, lanes) <= self.halo[-1].length + width // 16 and width * self.micro.rows >= 7 * lanes
+        )
+        suits = width >= lanes and (math.prod(self.tile) == width or suits_lines)
+        return suits and geometry.output_step[-1] == self.direct_item_bytes
+
+    @property
+    def by_lines(self) -> bool:
+        """Whether the main loop takes one line of the tile at a time."""
+        return self.writes_directly and not self.micro.along_filters
+
+    @property
+    def line_step(self) -> tuple[int, ...]:
+        """From one line's input to the next one's."""
+        return self._input_steps if self.input_in_place else self.halo_step
+
+    @property
+    def _input_steps(self) -> tuple[int, ...]:
+        return tuple(map(operator.mul, self.geometry.stride, self.geometry.input_step))
 
     @property
     def least_extent(self) -> tuple[int, ...]:
@@ -206,7 +226,7 @@ class Tiling:
             return False
         if self.micro.along_filters:
             return not self.micro.depthwise or geometry.input_channel_step == FLOAT_BYTES
-        return geometry.input_step[-1] * geometry.stride[-1] == FLOAT_BYTES
+        return self._input_steps[-1] == FLOAT_BYTES
 
     @property
     def halo_channels(self) -> int:
@@ -236,6 +256,8 @@ class Tiling:
     @cached_property
     def position_step(self) -> tuple[int, ...]:
         """In positions, junk included."""
+        if self.by_lines:
+            return _dense_steps([*self.tile[:-1], round_up(self.tile[-1], self.micro.lanes)], 1)
         return _dense_steps(self.tile if self.micro.along_filters else [axis.length for axis in self.halo], 1)
 
     @cached_property
@@ -311,7 +333,7 @@ class Tiling:
         """For each row, where its operand starts: a position's in the halo, or a filter's in the panel."""
         if self.micro.along_filters:
             if self.input_in_place:
-                return self._position_offsets(list(map(operator.mul, self.geometry.stride, self.geometry.input_step)))
+                return self._position_offsets(self._input_steps)
             parts = zip(self.geometry.stride, self.halo, self.halo_step, strict=True)
             return self._position_offsets([stride // axis.stride * step for stride, axis, step in parts])
         step = self.geometry.weight_filter_step if self.filter_in_place else self.block.terms * FLOAT_BYTES

@@ -103,7 +103,8 @@ class _Worker:
     ) -> None:
         """Fills the sums block by block, or with the last block the output."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
-        positions = dot([size - 1 for size in extent], schedule.position_step) + 1
+        by_lines = schedule.by_lines.differs(0)
+        positions = by_lines.choose(extent[-1], dot([size - 1 for size in extent], schedule.position_step) + 1)
         shape = (positions, filters) if self.micro.along_filters else (filters, positions)
         sizes, block = (geometry.channels, *geometry.taps), (schedule.block_channels, *schedule.block_taps)
         in_place = schedule.filter_in_place.differs(0)
@@ -126,13 +127,17 @@ class _Worker:
                 self.load_panel(weights, filters, channels, taps)
             block_index = Int(code, blocks_done.get())
             is_last = functools.reduce(operator.and_, map(operator.ge, map(operator.add, first, block), sizes))
-            operands = (
+            halo, panel = (
                 schedule.input_in_place.differs(0).choose(in_input, self.halo),
                 in_place.choose(weights, self.panel),
             )
-            results = (self.sums, self.bias, is_last.choose(output, 0))
-            records, terms = (self.job.geometry, self.job.schedule), channels * _product(taps)
-            schedule.multiply.call(*records, *operands, *results, *shape, terms, block_index)
+            with code.loops([by_lines.choose(size, 1) for size in extent[:-1]]) as line:
+                schedule.multiply.call(
+                    *(self.job.geometry, self.job.schedule, halo + dot(line, schedule.line_step[:-1]), panel),
+                    *(self.sums + dot(line, schedule.position_step[:-1]) * FLOAT_BYTES, self.bias),
+                    is_last.choose(output + dot(line, geometry.output_step[:-1]), 0),
+                    *(*shape, channels * _product(taps), block_index),
+                )
             blocks_done.set((block_index + 1).value)
 
     def load_bias_and_gain(self, filter: Int, filters: Int) -> None:
