@@ -13,6 +13,7 @@ from runners import Emulator, Gpu
 import haloconv
 from haloconv import _backends, _planner
 from haloconv._backends.cuda import compiler, params
+from haloconv._backends.cuda.halo.access import REGISTERS, TRANSPOSING
 from haloconv._backends.cuda.target import CARDS
 from haloconv._bench import case_files
 from haloconv._bench.cases import MODES
@@ -119,8 +120,9 @@ def test_batch_invariance_keeps_to_one_family(mode):
 def test_all_loaders_round_a_tf32_tie_alike():
     case = Case(channels=32, filters=16, sizes=(16, 16), padding=1, mode="tf32", batch_invariant=True)
     runner, results = Emulator(), {}
-    for each in case, replace(case, input=replace(FIRST, offset=1)):
-        arrays, choice = each.arrays("integers"), runner.choices(each, "wgmma")[0]
+    for each, loader in (case, TRANSPOSING), (replace(case, input=replace(FIRST, offset=1)), REGISTERS):
+        arrays = each.arrays("integers")
+        choice = next(choice for choice in runner.choices(each, "wgmma") if choice.config.loader == loader)
         arrays["input"].array[...] = 1 + 2**-11
         runner.run(choice, arrays)
         results[choice.config.loader] = arrays["output"].array

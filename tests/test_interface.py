@@ -163,11 +163,12 @@ def test_the_cache_of_calls_is_bounded(monkeypatch):
 
 
 def test_the_public_names():
-    assert {name for name in vars(haloconv) if not name.startswith("_")} - {"torch"} == set(haloconv.__all__)
+    assert {name for name in vars(haloconv) if not name.startswith("_")} - {"torch", "vulkan"} == set(haloconv.__all__)
+    assert {name for name in vars(haloconv.vulkan) if not name.startswith("_")} == set(haloconv.vulkan.__all__)
 
 
 def test_importing_loads_no_array_library_or_compiler():
     script = "import sys, haloconv; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "haloconv" in modules
-    assert not {"torch", "jax", "cupy", "cuda", "llvmlite", "typer", "rich", "matplotlib"} & set(modules)
+    assert not {"torch", "jax", "cupy", "cuda", "llvmlite", "typer", "rich", "matplotlib", "wgpu"} & set(modules)
