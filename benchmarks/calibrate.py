@@ -20,6 +20,9 @@ import numpy as np
 
 from haloconv import _backends, _planner, _tuner
 from haloconv._backends.cuda import direct, fma, warp
+from haloconv._backends.cuda.choice import CudaChoice
+from haloconv._backends.cuda.gradient import copies, parts, staged
+from haloconv._backends.cuda.gradient.choice import GradientChoice
 from haloconv._backends.cuda.halo import cost as halo
 from haloconv._backends.cuda.target import Target
 from haloconv._bench import case_files
@@ -29,6 +32,7 @@ from haloconv._bench.workload import Workload
 from haloconv._call import identify
 
 MODELS = {halo: ("wgmma", "mma"), warp: ("warp",), direct: ("direct",), fma: ("fma",)}
+GRADIENT_MODELS = (staged, parts, copies)  # fitted together
 CUDA = _backends.load("cuda")
 
 
@@ -37,12 +41,14 @@ def measure(path: Path, cases: Sequence[str]) -> None:
     with path.open("a") as file:
         for case in case_files.load(cases, print):
             for mode in "fp32", "tf32", "mixed", "fp16", "nhwc":
+                if (case.op, mode) == ("filter_gradient", "mixed"):
+                    continue
                 workload = Workload.random(case, MODES[mode], machine)
                 call = workload.plan()._call
                 ranked = _planner.ranked(CUDA, call.problem, call.target)
                 near = [choice for choice in ranked[3:] if choice.seconds < 1.4 * ranked[0].seconds]
                 choices = ranked[:3] + generator.sample(near, min(5, len(near)))
-                addresses = identify(call.library, (workload.input, workload.weight, None, None, None))[0]
+                addresses = identify(call.library, workload.arrays)[0]
                 timings = zip(choices, _tuner.measure(call, addresses, choices), strict=True)
                 record = {"case": dataclasses.asdict(case), "mode": mode, "target": dataclasses.asdict(call.target)}
                 record["timings"] = [(choice.kernel, choice.settings, seconds) for choice, seconds in timings]
@@ -60,32 +66,35 @@ def samples(path: Path) -> list[tuple[int, Any, float]]:
     return found
 
 
-def fit(model: ModuleType, data: list[tuple[int, Any, float]]) -> None:
+def is_forward(choice: Any) -> bool:
+    return isinstance(choice, CudaChoice) and not isinstance(choice, GradientChoice)
+
+
+def fit(models: Sequence[ModuleType], data: list[tuple[int, Any, float]]) -> None:
     from scipy.optimize import least_squares
 
-    names = [name for name, value in vars(model).items() if name.isupper() and type(value) is float]
-    start = np.log([getattr(model, name) for name in names])
+    names = [(m, name) for m in models for name, value in vars(m).items() if name.isupper() and type(value) is float]
+    start = np.log([getattr(model, name) for model, name in names])
     problems = np.unique([number for number, _, _ in data], return_inverse=True)[1]
     measured = np.log([seconds for _, _, seconds in data])
     # What matters is the order among a problem's fast candidates, more than the slow ones or the problem's own level.
     weights = np.exp([measured[problems == number].min() for number in problems] - measured)
 
     def errors(logarithms: np.ndarray) -> np.ndarray:
-        vars(model).update(zip(names, np.exp(logarithms).tolist(), strict=True))
+        for (model, name), value in zip(names, np.exp(logarithms).tolist(), strict=True):
+            setattr(model, name, value)
         error = np.log([choice._estimate_seconds() for _, choice, _ in data]) - measured
         level = np.bincount(problems, error * weights) / np.bincount(problems, weights)
         error -= 0.4 * level[problems]
         # An estimate that is too low gets its candidate chosen, so it counts most.
         return np.concatenate([np.where(error < 0, 2, weights) * error, 0.7 * (logarithms - start)])
 
-    most = [1e-9 if name.endswith("_SHARE") else np.inf for name in names]
+    most = [1e-9 if name.endswith("_SHARE") else np.inf for _, name in names]
     best = least_squares(errors, start, bounds=(-np.inf, most), max_nfev=20).x
-    source = Path(model.__file__ or "")
-    text = source.read_text()
-    for name, value in zip(names, np.exp(best), strict=True):
-        text = re.sub(rf"^{name} = \S+", f"{name} = {float(f'{value:.3g}')}", text, flags=re.MULTILINE)
-    source.write_text(text)
-    print(f"{model.__name__}: {len(data)} timings, error {errors(best)[: len(data)].std():.1%}")
+    for (model, name), value in zip(names, np.exp(best), strict=True):
+        source = Path(model.__file__ or "")
+        source.write_text(re.sub(rf"(?m)^{name} = \S+", f"{name} = {float(f'{value:.3g}')}", source.read_text()))
+    print(f"{models[0].__name__}: {len(data)} timings, error {errors(best)[: len(data)].std():.1%}")
 
 
 if __name__ == "__main__":
@@ -95,7 +104,9 @@ if __name__ == "__main__":
         case ["fit", file]:
             timed = samples(Path(file))
             for module, kernels in MODELS.items():
-                if own := [sample for sample in timed if sample[1].kernel in kernels]:
-                    fit(module, own)
+                if own := [each for each in timed if each[1].kernel in kernels and is_forward(each[1])]:
+                    fit([module], own)
+            if own := [each for each in timed if isinstance(each[1], staged.StagedChoice)]:
+                fit(GRADIENT_MODELS, own)
         case _:
             sys.exit(__doc__)

@@ -2,22 +2,31 @@
 
 import csv
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from haloconv._bench.case_files import SUITES
+from haloconv._bench.case_files import suite
+from haloconv._bench.case_tables import columns_of
+from haloconv._bench.cases import Case
 
-# What each suite's columns are divided by. The two networks then have a batch of one.
-DIVISORS = {"pointwise": {}, "ggml": {}, "resnet50": {"n": 32}, "mobile": {"n": 16}, "vae": {"h": 4, "w": 4}}
+SUITES = ("pointwise", "ggml", "resnet50", "mobile", "vae", "video", "backward")
+
+
+def shrunk(case: Case) -> Case:
+    """The classifiers get a batch of one, and the decoders a quarter of the height and the width."""
+    if case.suite in ("pointwise", "ggml"):
+        return case
+    return replace(case, n=1) if case.n > 1 else replace(case, h=case.h // 4, w=case.w // 4)
 
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True)
-    for suite, divisors in DIVISORS.items():
-        rows = list(csv.DictReader(SUITES[suite].read_text().splitlines()))
-        with (folder / f"{suite}.csv").open("w", newline="") as file:
+    for name in SUITES:
+        rows = [columns_of(shrunk(case)) | {"name": case.name} for case in suite(name)]
+        with (folder / f"{name}.csv").open("w", newline="") as file:
             writer = csv.DictWriter(file, rows[0])
             writer.writeheader()
-            writer.writerows(row | {name: int(row[name]) // by for name, by in divisors.items()} for row in rows)
+            writer.writerows(rows)
 
 
 if __name__ == "__main__":

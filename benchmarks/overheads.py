@@ -1,4 +1,7 @@
-"""Host time of a repeated call beside F.conv2d's, and the time of a first call: python benchmarks/overheads.py"""
+"""The time of `import haloconv`, of a repeated call beside F.conv2d's, and of a first: python benchmarks/overheads.py
+
+All but the import need a card.
+"""
 
 import functools
 import os
@@ -20,6 +23,17 @@ LAYERS = {  # input, filter, memory format
 def arrays(name: str) -> list[torch.Tensor]:
     *shapes, order = LAYERS[name]
     return [torch.randn(shape, device="cuda").half().contiguous(memory_format=order) for shape in shapes]
+
+
+def import_seconds(runs: int = 15) -> float:
+    """What it adds to NumPy's import: the median over new processes, after one that writes the bytecode."""
+    script = "import numpy, time; start = time.perf_counter(); import haloconv; print(time.perf_counter() - start)"
+    with tempfile.TemporaryDirectory() as bytecode:
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        _cold, *warm = (
+            float(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in range(runs + 1)
+        )
+    return statistics.median(warm)
 
 
 def first_call() -> float:
@@ -57,6 +71,10 @@ def repeated_calls(name: str) -> str:
 
 
 def main() -> None:
+    print(f"import haloconv, after NumPy: {import_seconds() * 1e3:.1f} ms")
+    if not torch.cuda.is_available():
+        print("the calls were left out: PyTorch finds no CUDA card")
+        return
     torch.backends.cudnn.benchmark = True
     print(torch.cuda.get_device_name())
     for name in LAYERS:

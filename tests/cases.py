@@ -131,18 +131,21 @@ class Case:
     input_activation: Any = None
     upsample: int = 1
     gain: Layout | None = None
+    operation: str = "convolution"  # for "filter_gradient", `weight` and `output` lay out their gradients
+    output_padding: Any = 0
 
     __repr__ = _without_defaults
 
     @property
     def options(self) -> Options:
         rank = len(self.sizes)
-        spatial = "DHW"[-rank:]
         return Options(
             *(rank, self.stride, self.padding, self.dilation, self.groups, self.padding_mode),
-            *(f"NC{spatial}", f"OI{spatial}", MODES[self.mode][2], self.activation, self.batch_invariant),
+            *(None, None, MODES[self.mode][2], self.activation, self.batch_invariant),
             input_activation=self.input_activation,
             upsample=self.upsample,
+            operation=self.operation,
+            output_padding=self.output_padding,
         )
 
     @property
@@ -153,11 +156,15 @@ class Case:
         dtype, weight_dtype, _ = MODES[self.mode]
         filters = self.groups * self.filters
         shape = (self.batch, filters, *(axis.out_size for axis in spatial_axes(self.options, self.sizes, self.taps)))
+        transposed = self.operation == "transposed"
+        matrix = (self.groups * self.channels, self.filters) if transposed else (filters, self.channels)
         arrays = {
             "input": Placed(dtype, (self.batch, self.groups * self.channels, *self.sizes), self.input),
-            "weight": Placed(weight_dtype, (filters, self.channels, *self.taps), self.weight),
+            "weight": Placed(weight_dtype, (*matrix, *self.taps), self.weight),
             "output": Placed(dtype, shape, self.output or Layout(self.input.order)),
         }
+        if self.operation == "filter_gradient":
+            return arrays | {"weight": arrays["output"], "output": arrays["weight"]}
         if self.bias:
             arrays["bias"] = Placed(self.bias_dtype or dtype, (filters,), self.bias)
         if self.residual:

@@ -1,10 +1,12 @@
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
-from haloconv import _backends
+from haloconv import _backends, _prepared
+from haloconv._call import Call
 
 pytest.register_assert_rewrite("runners")
 
@@ -13,11 +15,17 @@ def pytest_addoption(parser):
     parser.addoption(
         "--examples", type=int, default=8, help="random cases for each kernel family on a card; others get more"
     )
+    parser.addoption("--slow", action="store_true", help="also run the random campaign and the larger hard cases")
+    parser.addoption("--seed", default="0", help="of the random campaign")
 
 
 def pytest_configure(config):
     """Workers of pytest-xdist inherit the environment, and so share one cache of compiled kernels."""
+    config.addinivalue_line("markers", "slow: takes minutes or gigabytes; skipped without --slow")
     os.environ.pop("HALOCONV_KERNEL", None)
+    tests = Path(__file__).parent  # so that a test's child processes import what it does
+    paths = [str(tests.with_name("src")), str(tests), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the reference: the workers fill the cores already
     if not os.environ.get("HALOCONV_CACHE_DIR"):
@@ -36,7 +44,37 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.fixture
+def exact_pytorch():
+    """The same random numbers in every run, and no TF32 in convolutions."""
+    import torch
+
+    torch.manual_seed(0)
+    flags = torch.backends.cudnn.conv
+    before, flags.fp32_precision = flags.fp32_precision, "ieee"
+    yield
+    flags.fp32_precision = before
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The problem of each call that runs."""
+    problems, run = [], Call.run
+    monkeypatch.setattr(Call, "run", lambda call, *args: problems.append(call.problem) or run(call, *args))
+    return problems
+
+
+@pytest.fixture
+def no_prepared_calls(monkeypatch):
+    """And the first Vulkan adapter serves, even if it is software."""
+    monkeypatch.setenv("HALOCONV_VULKAN_ADAPTER", "0")
+    monkeypatch.setattr(_prepared, "_calls", {})
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if on_gpu and not _backends.load("cuda").device_count():
         for item in on_gpu:

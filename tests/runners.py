@@ -29,6 +29,7 @@ from haloconv._backends import Choice
 from haloconv._backends.cuda.target import CARDS
 from haloconv._backends.vulkan import adapter
 from haloconv._backends.vulkan.memory import Allocation
+from haloconv._phased import Phased
 
 
 class Runner(ABC):
@@ -37,7 +38,7 @@ class Runner(ABC):
         self.target = target or self.backend.target(0)
 
     def why_not(self, case: Case, kernel: str) -> str | None:
-        return self.backend.why_not(kernel, case.problem, self.target)
+        return _planner.why_not(self.backend, kernel, case.problem, self.target)
 
     def choices(self, case: Case, kernel: str | None = None) -> list[Choice]:
         return _planner.ranked(self.backend, case.problem, self.target, kernel)
@@ -65,13 +66,29 @@ class Emulator(Runner):
     def run(self, choice: Any, arrays: dict[str, Placed]) -> None:
         exact = {p: emulator.Pointer(p.allocation[p.extent], p.origin - p.extent.start) for p in arrays.values()}
         pointers = {name: exact[placed] for name, placed in arrays.items()}
+        if not isinstance(choice, Phased):
+            return self.run_step(choice, pointers)
+        if choice.regrouping:
+            packed = emulator.Pointer(poisoned(choice.packed_bytes))
+            emulator.run(choice.regrouping.launch, self.target, weight=pointers["weight"], output=packed)
+            pointers["weight"] = packed
+        for step, part in choice.steps:
+            starts = dict(zip(("input", "weight", "residual", "output"), step.starts, strict=True))
+            self.run_step(part, {n: p._replace(origin=p.origin + starts.get(n, 0)) for n, p in pointers.items()})
+
+    def run_step(self, choice: Any, pointers: dict[str, emulator.Pointer]) -> None:
         if choice.workspace_bytes:
             pointers["workspace"] = emulator.Pointer(poisoned(choice.workspace_bytes))
         if choice.pack_launch:
             packed = emulator.Pointer(poisoned(choice.packed_bytes))
             emulator.run(choice.pack_launch, self.target, weight=pointers["weight"], output=packed)
             pointers["weight"] = packed
-        emulator.run(choice.launch, self.target, **pointers)
+        for copy in choice.copies:
+            place = pointers["workspace"]._replace(origin=copy.offset)
+            emulator.run(copy.launch, self.target, input=pointers[copy.pointer], output=place)
+            pointers[copy.pointer] = place
+        for launch in filter(None, (choice.launch, choice.join_launch)):
+            emulator.run(launch, self.target, **pointers)
 
 
 class Device(Runner):
@@ -93,7 +110,7 @@ class Device(Runner):
         at |= {name: copies[placed][1] + placed.origin for name, placed in arrays.items()}
         at |= {name: address + guard for name, (_, address) in scratch.items()}
 
-        program = self.backend.build(choice, 0)
+        program = _planner.build(self.backend, choice, 0)
         if choice.packing is not None:
             program.pack(at["weight"], at["packed"], 0)
             at["weight"] = at["packed"]
@@ -133,7 +150,7 @@ class VulkanHost(Cpu):
 
 
 class VulkanDevice(VulkanHost):
-    """On the adapter's own memory. No array there has negative strides."""
+    """On the adapter's own memory."""
 
     def upload(self, host: Any) -> tuple[Any, int]:
         allocation = Allocation(adapter.adapter(0), host.size)

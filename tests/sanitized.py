@@ -6,7 +6,7 @@ from dataclasses import replace
 from cases import FIRST, LAST, Case, expected
 from runners import Gpu
 
-from haloconv import _reference
+from haloconv import _planner, _reference
 from haloconv._backends.cuda import driver
 
 DENSE = Case(batch=2, channels=136, filters=72, sizes=(9, 24), padding=1, bias=FIRST, mode="fp16")
@@ -15,6 +15,10 @@ LAYERS = [
     replace(DENSE, input=LAST, weight=LAST, residual=LAST),
     replace(DENSE, mode="fp32", sizes=(7, 7), taps=(1, 1), padding=0),
     replace(DENSE, channels=1, filters=1, groups=24, stride=2),
+    replace(DENSE, channels=24, sizes=(3, 5, 8), taps=(2, 3, 3)),
+    replace(DENSE, channels=24, sizes=(3, 8), stride=(1, 2), operation="transposed"),
+    replace(DENSE, channels=72, bias=None, operation="filter_gradient"),
+    replace(DENSE, channels=72, bias=None, sizes=(18, 14), taps=(1, 1), padding=0, operation="filter_gradient"),
 ]
 
 
@@ -23,7 +27,9 @@ def sample(runner):
         seen = set()
         for case in LAYERS:
             for choice in [] if runner.why_not(case, kernel) else runner.choices(case, kernel):
-                kind = tuple(choice.settings.get(name) for name in ("loader", "stream_k", "skewed"))
+                kind = tuple(
+                    choice.settings.get(name) for name in ("loader", "stream_k", "skewed", "regrouped", "copies")
+                )
                 if kind not in seen or (case, kernel) not in seen:
                     seen |= {kind, (case, kernel)}
                     yield case, choice
@@ -36,7 +42,7 @@ def check(runner, case, choice, program):
     sizes = {name: part.size for name, part in memory.items()}
     sizes |= {"packed": choice.packed_bytes, "workspace": choice.workspace_bytes}
     owners = {name: driver.Allocation(size, 0) for name, size in sizes.items() if size}
-    at = dict.fromkeys(("residual", "workspace"), 0) | {name: owner.address for name, owner in owners.items()}
+    at = dict.fromkeys(("bias", "residual", "workspace"), 0) | {name: owner.address for name, owner in owners.items()}
     for name, part in memory.items():
         driver.checked(driver.cu.cuMemcpyHtoD(at[name], part.ctypes.data, part.size))
     if choice.packing:
@@ -44,14 +50,18 @@ def check(runner, case, choice, program):
     weight = at["packed" if choice.packing else "weight"]
     program.run(at["input"], weight, at["bias"], at["residual"], at["output"], at["workspace"], 0)
     driver.checked(driver.cu.cuMemcpyDtoH(memory["output"].ctypes.data, at["output"], sizes["output"]))
-    assert not (wrong := _reference.first_wrong(arrays["output"].array, result, allowed)), (wrong, case, choice.config)
+    assert not (wrong := _reference.first_wrong(arrays["output"].array, result, allowed)), (
+        wrong,
+        case,
+        choice.settings,
+    )
 
 
 if __name__ == "__main__":
     gpu = Gpu(multiprocessors=5)
     jobs = list(sample(gpu))
     with ThreadPoolExecutor() as pool:
-        programs = list(pool.map(lambda job: gpu.backend.build(job[1], 0), jobs))
+        programs = list(pool.map(lambda job: _planner.build(gpu.backend, job[1], 0), jobs))
     with driver.current(0):
         for job, built in zip(jobs, programs, strict=True):
             check(gpu, *job, built)

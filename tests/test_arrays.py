@@ -21,7 +21,7 @@ from libraries import (
     torch_conv2d,
 )
 
-from haloconv import _functional, conv2d, plan
+from haloconv import _prepared, conv2d, plan
 
 X, W, B = integers(2, 4, 7, 8), integers(6, 4, 3, 3), integers(6)
 
@@ -264,7 +264,7 @@ def test_foreign_arrays_with_out(library):
 def test_a_foreign_array_among_known_ones_is_planned_once(monkeypatch):
     out = np.zeros((2, 6, 5, 6), np.float32)
     conv2d(X, W, out=Foreign(out))
-    monkeypatch.delattr(_functional, "Call")
+    monkeypatch.delattr(_prepared, "Call")
     conv2d(X, -W, out=Foreign(out))
     assert_equal(out, torch_conv2d(X, -W))
 

@@ -3,7 +3,9 @@
 import contextlib
 import csv
 import json
+import runpy
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,11 +14,12 @@ import torch
 
 from haloconv import _reference
 from haloconv._arrays import Device
-from haloconv._bench import case_files, peers, plot, report, roofline, runner, save, timing, verify
-from haloconv._bench.cases import GGML_MODES, MODES, Case
+from haloconv._bench import case_files, exact, jobs, peers, plot, report, roofline, runner, save, timing, verify
+from haloconv._bench.cases import GGML_MODES, MODES, OPERATIONS, Case
 from haloconv._bench.machine import Machine, open_machine
 from haloconv._bench.results import Entry, Result, Run, summarise
 from haloconv._bench.workload import Workload, compile_plans
+from haloconv._errors import ArgumentError
 
 TORCH, NUMPY = Machine(Device("cpu"), torch), Machine(Device("cpu"))
 MACHINES = pytest.mark.parametrize("machine", [TORCH, NUMPY], ids=["torch", "numpy"])
@@ -31,7 +34,17 @@ CASES = [
     Case(2, 4, 6, 6, 4, 1, 1, stride=(2, 2)),
     Case(2, 4, 6, 5, 3, 3, 2, cwhn=True, weight_offset=3),
     Case(2, 4, 6, 5, 3, 1, 1, cwhn=True),
+    Case(2, 4, None, 5, 3, None, 1),
+    Case(2, 4, 3, 5, 3, 1, 1, d=2, t=1),
 ]
+LINE = Case(2, 4, None, 12, 6, None, 3, (2,), (1,), (2,), 2)
+VOLUME = Case(2, 4, 6, 7, 6, 3, 2, (1, 2, 3), (1, 1, 0), (2, 1, 1), 2, d=4, t=2)
+EVERY_OPERATION = [
+    replace(layer, op=op, output_padding=tuple(step - 1 for step in layer.stride) if op == "transposed" else ())
+    for layer in (LINE, AWKWARD, VOLUME)
+    for op in OPERATIONS
+]
+OPERATION_CASES = pytest.mark.parametrize("case", EVERY_OPERATION, ids=lambda case: f"{case.op}-{case.rank}d")
 
 
 @dataclass(frozen=True)
@@ -45,9 +58,9 @@ class CardsPeers(Machine):
         return self.free_bytes
 
 
-def exact(workload):
+def reference(workload):
     input, weight = (np.asarray(workload.machine.float64(array)) for array in (workload.input, workload.weight))
-    result = _reference.convolve(input, weight, workload.case.axes, workload.case.groups).astype(np.float32)
+    result = _reference.sums_of(workload.case.problem(workload.mode), input, weight).astype(np.float32)
     return torch.from_numpy(result) if workload.machine.torch else result
 
 
@@ -73,11 +86,73 @@ def test_every_peer_convolves(mode, machine):
         assert verify.check_all(workload, outputs, peers=outputs) == dict.fromkeys(outputs)
 
 
+@OPERATION_CASES
+@pytest.mark.parametrize("mode", ["fp32", "mixed", "bf16-nhwc"])
+def test_the_library_peer_does_every_operation_in_the_modes_order(case, mode, one_thread):
+    if (case.op, mode) == ("filter_gradient", "mixed"):
+        mode = "tf32"
+    workload = Workload.random(case, MODES[mode], CardsPeers(Device("cpu"), torch))
+    outputs = {name: call() for name, call in peers.peers(workload, ["cudnn"])[0].items()}
+    assert len(outputs) == 1 + (mode == "mixed")
+    assert verify.check_all(workload, outputs, peers=outputs) == dict.fromkeys(outputs)
+    if case.rank < 3 and mode == "bf16-nhwc":  # in 3D, PyTorch's own loops for the CPU are channels-first
+        assert outputs["cuDNN"].stride(1) == 1
+
+
+@OPERATION_CASES
+def test_our_call_and_plan_do_every_operation(case, one_thread):
+    workload = Workload.random(case, MODES["nhwc32"], TORCH)
+    plan = workload.plan()
+    assert plan._call.problem == case.problem(workload.mode) and plan._call.problem.input.strides[1] == 1
+    outputs = {"call": workload.call()(), "plan": workload.call_of(plan)()}
+    assert outputs["call"].data_ptr() != outputs["plan"].data_ptr()
+    assert verify.check_all(workload, outputs) == dict.fromkeys(outputs)
+
+
+def test_numpy_has_a_peer_for_every_rank_and_a_note_for_other_operations():
+    for case in EVERY_OPERATION:
+        workload = Workload.random(case, FP32, NUMPY)
+        calls, notes = peers.peers(workload, ["im2col"])
+        if case.op == "conv":
+            assert verify.check(workload, calls["NumPy im2col"]()) is None
+        else:
+            assert not calls and notes[0].startswith("no peer ran")
+
+
+@MACHINES
+@OPERATION_CASES
+def test_the_check_covers_every_operation_in_small_slabs(monkeypatch, machine, case, one_thread):
+    monkeypatch.setitem(exact.SLAB_ELEMENTS, "cpu", 100)
+    workload = Workload.random(case, FP32, machine)
+    assert verify.check(workload, reference(workload)) is None
+    assert verify.check(workload, reference(workload) + 1).endswith(f"; {case.outputs} of {case.outputs} are wrong")
+    output, last = reference(workload), tuple(size - 1 for size in case.shapes[2])
+    output[last] += 1e-3
+    assert verify.check(workload, output).startswith(f"element {last} is ")
+
+
+def test_the_gradients_cost_what_their_layer_does():
+    assert {replace(VOLUME, op=op).flops for op in OPERATIONS if op != "transposed"} == {VOLUME.problem(FP32).flops}
+    transposed = replace(VOLUME, op="transposed")
+    assert transposed.flops == transposed.problem(FP32).flops
+
+
+@pytest.mark.parametrize(("mode", "backend", "reason"), [("mixed", "cpu", "one dtype"), ("fp32", "vulkan", "Vulkan")])
+def test_a_filter_gradient_that_cannot_run_is_left_out_with_a_note(mode, backend, reason):
+    notes, gradient = [], replace(LINE, op="filter_gradient")
+    assert jobs.list_jobs([gradient, LINE], [MODES[mode]], FP32, backend, notes.append) == [(LINE, MODES[mode])]
+    assert len(notes) == 1 and "1 case was left out" in notes[0] and reason in notes[0]
+    with pytest.raises(ArgumentError, match=reason):
+        jobs.list_jobs([gradient], [MODES[mode]], FP32, backend, pytest.fail)
+
+
 @pytest.mark.parametrize(
     ("case", "mode", "names"),
     [
         (AWKWARD, "fp16", ["cuDNN", "im2col"]),
         (AWKWARD, "nhwc", ["cuDNN"]),
+        (VOLUME, "fp16", ["cuDNN"]),
+        (replace(POINTWISE, op="input_gradient"), "fp16", ["cuDNN"]),
         (POINTWISE, "nhwc", ["cuDNN", "cuBLAS"]),
         (POINTWISE, "mixed", ["cuDNN TF32", "cuDNN cast", "cuBLAS TF32", "cuBLAS cast"]),
     ],
@@ -106,12 +181,12 @@ def test_peer_settings_are_set_and_restored(mode, precision):
 
 
 @MACHINES
-@pytest.mark.parametrize("slab_elements", [1, 700, 5000, 10**6])
+@pytest.mark.parametrize("slab_elements", [40, 200, 1000, 10**6])
 @pytest.mark.parametrize("error", [1e-3, np.nan, np.inf])
 def test_the_check_finds_the_first_wrong_element_in_any_slab(monkeypatch, machine, slab_elements, error):
-    monkeypatch.setitem(verify.SLAB_ELEMENTS, "cpu", slab_elements)
+    monkeypatch.setitem(exact.SLAB_ELEMENTS, "cpu", slab_elements)
     workload = Workload.random(AWKWARD, FP32, machine)
-    output = exact(workload)
+    output = reference(workload)
     assert verify.check(workload, output) is None
     for at in (2, 5, 8, 8), (1, 3, 0, 0), (1, 2, 7, 4):
         output[at] += error
@@ -121,7 +196,7 @@ def test_the_check_finds_the_first_wrong_element_in_any_slab(monkeypatch, machin
 
 def test_the_check_holds_peers_to_a_looser_bound_and_everyone_to_the_shape():
     workload = Workload.random(AWKWARD, FP32, TORCH)
-    near, far = exact(workload) + 1e-4, exact(workload) + 1e-1
+    near, far = reference(workload) + 1e-4, reference(workload) + 1e-1
     outputs = {"ours": near, "near": near, "far": far, "short": near[:1]}
     verdicts = verify.check_all(workload, outputs, peers=["near", "far", "short"])
     assert [name for name, fault in verdicts.items() if fault] == ["ours", "far", "short"]
@@ -181,6 +256,11 @@ def test_graphs_are_sized_rotated_and_spared_slow_contenders(monkeypatch):
     assert timings["tiny"].extra_bytes == 3000
 
 
+def test_the_hosts_time_is_a_median(monkeypatch):
+    monkeypatch.setattr(timing, "_wall_seconds", lambda call: call())
+    assert timing._host_seconds(iter([9, 1, 3]).__next__, timing._HOST_BUDGET_SECONDS / 3) == 3
+
+
 def test_numpy_scratch_is_measured():
     found = timing.time_interleaved({"sum": lambda: np.ones(2**18).reshape(2, -1).sum(0)}, NUMPY, rounds=1)["sum"]
     assert found.extra_bytes == pytest.approx(2**21, rel=0.1)
@@ -210,7 +290,9 @@ def test_a_busy_processor_is_noted(monkeypatch, others_seconds, noted):
 
 
 def test_the_default_on_a_cpu_samples_every_suite():
-    assert {case.suite for case in runner.default_cases(NUMPY)} == set(case_files.SUITES)
+    cases = jobs.default_cases(NUMPY)
+    assert {case.suite for case in cases} == set(case_files.SUITES)
+    assert {case.op for case in cases} == {"conv", "input_gradient", "filter_gradient"}
 
 
 def result(name, ours, peer=None, plain=None, fault=None):
@@ -230,6 +312,27 @@ def test_the_summary_counts_peers_alone_and_shows_the_worst():
     assert summary.speedup == pytest.approx(2)
     assert (summary.layers, summary.compared, summary.losses, summary.wrong) == (3, 2, 1, 1)
     assert (summary.worst_speedup, summary.worst_layer) == (0.5, "a2")
+
+
+def test_each_operation_has_its_own_mean_and_its_own_panel():
+    forward, other = result("a1", 1, 2), result("a1", 1, 8)
+    run = run_of(forward, replace(other, case=replace(other.case, op="input_gradient")))
+    assert {each.op: each.speedup for each in summarise(run.results)} == pytest.approx({"conv": 2, "input_gradient": 8})
+    assert [axes.get_title("left") for axes in plot.draw(run).axes[::2]] == ["a", "a, input_gradient"]
+
+
+def test_the_summary_script_keeps_operations_apart_and_names_as_text(tmp_path, capsys):
+    forward, other = result(r"$\no|nsense$", 1, 2), result("$1", 1, 8)
+    gradient = replace(other, case=replace(other.case, op="input_gradient"))
+    save.save(run_of(forward, forward, gradient, result("$alone", 1)), tmp_path / "run.json")
+    script = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "summarise.py"))
+    script["main"](tmp_path / "plot.png", tmp_path / "run.json")
+    out, err = capsys.readouterr()
+    assert out.splitlines()[2:] == [
+        r"| `$` | `fp32` | 2.00 | 0 of 2 | 2.00 | `$\no\|nsense$` |",
+        "| `$, input_gradient` | `fp32` | 8.00 | 0 of 1 | 8.00 | `$1` |",
+    ]
+    assert "$alone, fp32 had no peer" in err
 
 
 def test_ggml_lines_are_as_ggml_prints_them_and_read_back():
@@ -271,6 +374,15 @@ def test_every_contender_is_right_from_a_replayed_graph(mode):
         found = runner.measure(case, mode, machine, runner.contenders(machine), ceilings)
         assert {entry.role for entry in found.entries} == {"ours", "peer", "baseline"}
         assert [entry.fault for entry in found.entries] == [None] * len(found.entries)
+
+
+@pytest.mark.gpu
+@OPERATION_CASES
+@pytest.mark.parametrize("mode", ["fp32", "bf16-nhwc"])
+def test_every_operation_is_right_from_a_replayed_graph(case, mode):
+    ceilings = roofline.Roofline(dict.fromkeys(MODES, 1e12), 1e12)
+    found = runner.measure(case, MODES[mode], open_machine("cuda"), ["cudnn"], ceilings)
+    assert [(entry.name, entry.fault) for entry in found.entries] == [("haloconv", None), ("cuDNN", None)]
 
 
 @pytest.mark.gpu

@@ -2,11 +2,13 @@
 
 import io
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from haloconv._bench import case_files
+from haloconv._bench.case_tables import ROW_FORM
 from haloconv._bench.cases import MODES, Case
 from haloconv._errors import ArgumentError
 
@@ -18,6 +20,19 @@ n,c,h,w,k,r,s,stride_h,stride_w,pad_h,pad_w,dil_h,dil_w,groups,name
 TABLE_CASES = [
     Case(2, 8, 19, 21, 12, 3, 5, (2, 1), (1, 0), (1, 2), 4, "first"),
     Case(1, 3, 9, 9, 4, 1, 1, name="zwölf"),
+]
+MIXED = """\
+op,n,c,d,h,w,k,t,r,s,stride_d,stride_h,stride_w,pad,out_pad,z,p,q
+,2,4,,,19,6,,,3,,,2,1,,,,10
+transposed,1,4,,5,6,2,,3,3,,2,2,1,1,,10,12
+Input gradient,1,4,5,6,7,2,3,3,1,2,1,1,0,,2,4,7
+filter_gradient,1,4,,6,7,2,,3,1,1,1,1,0,0,,4,7
+"""
+MIXED_CASES = [
+    Case(2, 4, None, 19, 6, None, 3, (2,), (1,)),
+    Case(1, 4, 5, 6, 2, 3, 3, (2, 2), (1, 1), op="transposed", output_padding=(1, 1)),
+    Case(1, 4, 6, 7, 2, 3, 1, (2, 1, 1), d=5, t=3, op="input_gradient"),
+    Case(1, 4, 6, 7, 2, 3, 1, op="filter_gradient"),
 ]
 ROWS = "1 64\t56\t54\t32\t3\t1\t1\t2\t28\t28\n2 3\t9\t9\t4\t1\t1\t0\t1\t9\t9\n"
 ROW_CASES = [Case(1, 64, 56, 54, 32, 3, 1, (2, 2), (1, 1)), Case(2, 3, 9, 9, 4, 1, 1)]
@@ -86,10 +101,27 @@ def test_tables_survive_editing(read, saved_as):
     assert read(TABLE_SAVED_AS[saved_as](TABLE)) == (TABLE_CASES, [])
 
 
+@pytest.mark.parametrize("saved_as", [name for name in TABLE_SAVED_AS if name not in ("aligned", "repeated header")])
+def test_one_table_may_hold_every_rank_and_operation(read, saved_as):
+    assert read(TABLE_SAVED_AS[saved_as](MIXED)) == (MIXED_CASES, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "case"),
+    [
+        ("N C W K S Stride Padding\n2 4 19 6 3 2 1", MIXED_CASES[0]),
+        ("Operation;n;c;h;w;k;r;s;stride;pad;Output padding\nTransposed;1;4;5;6;2;3;3;2;1;1", MIXED_CASES[1]),
+        ("n,c,h,w,k,r,s,stride  # the layers\n1,4,6,7,2,3,1,2  # one", Case(1, 4, 6, 7, 2, 3, 1, (2, 2))),
+    ],
+)
+def test_headers_as_people_type_them(read, text, case):
+    assert read(text) == ([case], [])
+
+
 def test_rows_survive_editing(read):
     saved = io.StringIO()
     np.savetxt(saved, np.loadtxt(io.StringIO(ROWS)))
-    forms = [ROWS.replace("\t", ";"), ROWS.replace("\n", "  # a note\n"), f"{case_files.ROW_FORM}\n{ROWS}"]
+    forms = [ROWS.replace("\t", ";"), ROWS.replace("\n", "  # a note\n"), f"{ROW_FORM}\n{ROWS}"]
     for text in [*forms, saved.getvalue()]:
         assert read(text) == (ROW_CASES, [])
 
@@ -138,10 +170,24 @@ def test_a_log_gives_its_conv_2d_lines_alone(read):
         (TABLE.replace(",21,", ",8,"), "line 2: the filter covers 3x9 pixels"),
         (TABLE.replace("first", "first,second"), "line 2: the header has 15 columns, but this row has 16"),
         (TABLE.replace(",1,zwölf", ""), "line 3: the header has 15 columns, but this row has 13"),
+        (TABLE.replace("first", '"first\nlayer"'), "line 2: a quoted cell does not end on this line"),
         (TABLE.replace(",k,", ",filters,"), "line 1: the header lacks k"),
         (TABLE.replace("groups", "group"), "line 1: the header has the unknown column 'group'; is it groups?"),
         (TABLE.replace("pad_w", "x"), "line 1: the header has pad_h; give pad, or pad_h and pad_w"),
         (TABLE.replace("name", "n"), "line 1: the header has n twice"),
+        (MIXED.replace(",10,12", ",9,11"), "line 3: P and Q are 9 and 11, but the other sizes give 10 and 12"),
+        (MIXED.replace(",,,10", ",,,9"), "line 2: Q is 9, but the other sizes give 10"),
+        (MIXED.replace(",2,4,7", ",3,4,7"), "line 4: Z, P and Q are 3, 4 and 7, but"),
+        (MIXED.replace("transposed", "deconv"), "line 3: op='deconv' is not one of"),
+        (MIXED.replace("transposed", "conv"), "line 3: output_padding=(1, 1) is for op transposed alone"),
+        (MIXED.replace("1,1,,10", "1,2,,10"), "line 3: output_padding=(2, 2) must be less than stride"),
+        (MIXED.replace("1,1,,10", "9,1,,10"), "line 3: padding=(9, 9) cuts off the whole output"),
+        (MIXED.replace("3,3,,2,2", "3,3,2,2,2"), "line 3: stride_d is 2, but this row has no d and t"),
+        (MIXED.replace("1,4,5,6,7", "1,4,,6,7"), "line 4: d is ''"),
+        (MIXED.replace("5,6,7,2,3,3,1,2,1,1,0,,2,4", "5,,7,2,3,,1,2,1,1,0,,2,"), "line 4: of d, t, h and r, 3D needs"),
+        (MIXED.replace(",t,", ",x,"), "line 1: the header lacks t"),
+        (MIXED.replace("stride_d,", "x,"), "give stride, or stride_d, stride_h and stride_w"),
+        (TABLE.replace(",h,", ",height,").replace(",r,", ",kh,"), "line 1: the header has the unknown column 'height'"),
         ("\n" + GGML[:70], "line 2: CONV_2D( has no closing bracket"),
         (GGML.replace("stride0=1,", ""), "line 1: CONV_2D lacks stride0"),
         (GGML.replace("cwhn", "groups"), "line 1: CONV_2D has the unknown parameter 'groups'"),
@@ -164,7 +210,18 @@ def test_arguments_may_be_numbers_a_ggml_line_or_standard_input(monkeypatch):
         assert [replace(case, suite="") for case in case_files.load(arguments, pytest.fail)] == expected
 
 
-@pytest.mark.parametrize("name", case_files.SUITES)
+@pytest.mark.parametrize("name", case_files.SUITE_FILES)
 def test_every_row_of_a_suite_is_a_case(name):
-    path = case_files.SUITES[name]
+    path = case_files.SUITE_FILES[name]
     assert len(case_files.read(path, pytest.fail)) == len(path.read_text().splitlines()) - 1
+
+
+def test_backward_has_both_gradients_of_every_layer():
+    layers = [replace(case, suite="backward") for case in case_files.load(["resnet50", "vae"], pytest.fail)]
+    expected = [replace(case, op=op) for op in ("input_gradient", "filter_gradient") for case in layers]
+    assert case_files.load(["backward"], pytest.fail) == expected
+
+
+def test_the_decoders_layers_double_their_images():
+    cases = case_files.read(Path(__file__).parents[1] / "benchmarks" / "transposed.csv", pytest.fail)
+    assert len(cases) == 9 and all(case.out_sizes == (2 * case.h, 2 * case.w) for case in cases)

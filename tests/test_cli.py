@@ -1,24 +1,34 @@
 """The commands, as a user runs them."""
 
 import csv
+import io
 import json
 import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import haloconv
 from haloconv import _cli
-from haloconv._bench import roofline, runner, timing
+from haloconv._bench import case_files, roofline, runner, timing
 from haloconv._bench.cases import MODES, Case
 from haloconv._bench.machine import cuda_backend, open_machine
 from haloconv._bench.workload import Workload
 
 ROW = "1 4 6 7 8 3 3 1 1 6 7"
 TABLE = "n,c,h,w,k,r,s,pad,name\n1,4,6,7,8,3,3,1,[red]first\n1,4,6,7,8,1,1,0,second\n"
+OPERATIONS = """\
+op,n,c,d,h,w,k,t,r,s,stride,pad
+filter_gradient,2,4,,6,7,8,,3,3,2,1
+conv,1,4,,,9,8,,,3,1,1
+input_gradient,2,4,,6,7,8,,3,3,2,1
+conv,1,4,3,6,7,8,3,3,3,1,1
+transposed,1,4,,6,7,8,,2,2,2,0
+"""
 
 
 @pytest.fixture
@@ -26,7 +36,6 @@ def run(capsys, monkeypatch, tmp_path):
     """Runs a command in an empty folder but for layers.csv, with the least of timing."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setitem(roofline.MATRIX_SIZE, "cpu", 64)
     monkeypatch.setitem(roofline.COPY_BYTES, "cpu", 4096)
     monkeypatch.setattr(timing, "_LOOP_SECONDS", 0)
     monkeypatch.setattr(timing, "_SETTLE_SECONDS", 0)
@@ -76,6 +85,33 @@ def test_bench_runs_the_chosen_contenders_and_modes(run):
     ]
 
 
+def test_bench_runs_every_operation_and_saves_a_case_file(run, one_thread):
+    Path("all.csv").write_text(OPERATIONS)
+    status, out, err = run("bench all.csv --device cpu --against onednn --output r.csv --output r.json")
+    assert (status, err) == (0, "") and out.count(" ok\n") == 10 and "\nall.csv, filter_gradient, fp32\n" in out
+    assert max(map(len, out.splitlines())) <= 80
+    layers = {each["op"]: each["layers"] for each in json.loads(Path("r.json").read_text())["summary"]}
+    assert layers == {"conv": 2, "transposed": 1, "input_gradient": 1, "filter_gradient": 1}
+    given, saved = (case_files.load([name], lambda note: None) for name in ("all.csv", "r.csv"))
+    assert {replace(case, name="", suite="all.csv") for case in saved} == set(given)
+
+
+@pytest.mark.parametrize("command", ["check", "tune", "explain"])
+def test_the_other_commands_take_every_operation(run, monkeypatch, command, one_thread):
+    monkeypatch.setattr("haloconv._planner.MOST_TUNED", 1)
+    monkeypatch.setattr("haloconv._winners.record", lambda *outcome: None)
+    Path("all.csv").write_text(OPERATIONS)
+    status, out, err = run(f"{command} all.csv --device cpu")
+    assert not status and not err and out.count(", fp32") == 5
+    assert "3x3_4to8_6x7_n2_s2_p1, filter_gradient, fp32" in out and "3x3x3_4to8_3x6x7_n1_p1, fp32" in out
+
+
+def test_a_mixed_mode_leaves_out_filter_gradients_with_a_note(run):
+    Path("all.csv").write_text(OPERATIONS)
+    status, out, err = run("explain all.csv --device cpu --mode mixed")
+    assert not status and out.count(", mixed") == 4 and err.startswith("note: all.csv in mixed: 1 case was left out")
+
+
 def test_ggml_format_prints_nothing_else_and_is_a_case_file(run):
     status, out, _ = run("bench layers.csv --device cpu --format ggml --mode mixed")
     pattern = r"  CONV_2D\(.*type_kernel=f16.*\): \d+ runs - [\d.]+ us/run - [\d.]+ kFLOP/run - [\d.]+ [kMG]FLOPS\n"
@@ -115,20 +151,21 @@ def test_a_wrong_element_is_named_and_fails_the_command(run, wrong_corner, comma
     [
         ("bench vea", "'vea' is not a file, a suite (ggml,"),
         ("bench .", ". cannot be read"),
-        ("bench layers.csv --mode fp8", "--mode 'fp8' is not one of fp32,"),
-        ("bench layers.csv --format xml", "--format 'xml' is not one of table, ggml"),
+        ("bench layers.csv --mode fp8", "--mode='fp8' is not one of 'fp32',"),
+        ("bench layers.csv --format xml", "--format='xml' is not one of 'table', 'ggml'"),
         ("bench layers.csv --device tpu", "--device tpu is not cpu, cuda, "),
-        ("bench layers.csv --device cuda:99", "CUDA devices were found"),
-        ("bench layers.csv --device cpu --against cudnn", "on cpu, --against 'cudnn' is not one of onednn,"),
+        ("bench layers.csv --device cuda:99", "--device cuda:99"),
+        ("bench layers.csv --device cpu --against cudnn", "on cpu, --against='cudnn' is not one of 'onednn',"),
         ("bench layers.csv --output ./layers.csv", "would overwrite an input"),
         ("bench layers.csv --output new.csv --output r.txt", "must end in one of .csv,"),
         ("bench layers.csv --output absent/r.csv", "cannot be written"),
         ("bench layers.csv --device cpu --format ggml --mode fp16", "--format ggml needs float32 input"),
         ("bench mobile --device cpu --format ggml", "CONV_2D has no groups"),
+        ("bench video --device cpu --format ggml", "it is 3D conv"),
         ("check 1 2 3", "the 11 numbers N C H W K R S PAD STRIDE P Q, not 3"),
         ("check 1 4 6 7 8 3 3 1 1 6 6", "P and Q are 6 and 6, but the other sizes give 6 and 7"),
         ("check 9999 9999 9999 9999 1 1 1 0 1 9999 9999 --device cpu", "GiB free"),
-        ("explain vae --card h1000", "--card 'h1000' is not one of"),
+        ("explain vae --card h1000", "--card='h1000' is not one of"),
         ("explain vae --card h100 --device cpu", "give one of them"),
     ],
 )
@@ -144,6 +181,14 @@ def test_explain_prints_the_plan_that_real_arrays_get(run, mode):
     workload = Workload.uninitialised(Case(1, 4, 6, 7, 8, 3, 3, padding=(1, 1)), MODES[mode], open_machine("cpu"))
     expected = f"3x3_4to8_6x7_n1_p1, {mode}\n{workload.plan().explain()}\n"
     assert run(f"explain {ROW} --device cpu --mode {mode}") == (0, expected, "")
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(run, monkeypatch):
+    Path("names.csv").write_text(TABLE.replace("second", "卷积"), encoding="utf-8")
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        assert not run("explain names.csv --device cpu")[0]
+    assert rb"\u5377\u79ef, fp32" in stdout.buffer.getvalue()
 
 
 def test_explain_plans_for_an_absent_card(run):
@@ -170,9 +215,8 @@ def test_a_card_without_pytorch_is_an_error_if_asked_for_and_a_note_if_not(run, 
 
 def test_the_module_benches_without_pytorch():
     script = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('haloconv', run_name='__main__')"
-    environment = os.environ | {"PYTHONPATH": str(Path(haloconv.__file__).parents[1])}
     command = [sys.executable, "-c", script, "bench", *ROW.split(), "--device", "cpu"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert re.search(r"NumPy im2col .* best peer +ok", done.stdout) and "PyTorch" not in done.stdout
 

@@ -1,64 +1,25 @@
 """One suite for every back end and kernel family: on the CPU, Vulkan, the CUDA emulator and, marked `gpu`, on a card.
 
 Nearly every case is a compile, so the suite is no full product. Each case fixes what it is about and takes the rest
-(mode, memory order, card, candidate) from a generator seeded with its name. `--examples 100` searches further.
+(mode, memory order, card, candidate) from a generator seeded with its name. test_campaign.py searches further.
 """
 
 import itertools
 import random
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import hypothesis
 import numpy as np
 import pytest
-import strategies
+import random_cases
 from cases import FIRST, LAST, MODES, SHARED, Case, Layout
+from families import FAMILIES, marked
 from hypothesis import strategies as st
-from runners import Cpu, Emulator, Gpu, VulkanHost
+from runners import Emulator
 
-from haloconv import _backends
 from haloconv._backends.cuda.target import CARDS
-
-
-@dataclass(frozen=True)
-class Family:
-    place: str  # "cpu", "vulkan", "emulator" or "gpu"
-    kernel: str
-
-    def __str__(self):
-        return f"{self.place}-{self.kernel}"
-
-    def runners(self, generator):
-        """In the order in which to try them. On few multiprocessors, a block of a small problem gets several tiles."""
-        count = generator.choice([1, 2, 3, 5, 64])
-        if self.place == "emulator":
-            return [Emulator(card, multiprocessors=count) for card in generator.sample(list(CARDS), len(CARDS))]
-        if self.place == "vulkan":
-            return [VulkanHost()]
-        return [Cpu() if self.place == "cpu" else Gpu(multiprocessors=count)]
-
-    def first_accepted(self, cases, generator):
-        """A runner and the first of the cases that the family takes there, or None."""
-        runners = self.runners(generator)
-        for case in cases:
-            problem = case.problem
-            for runner in runners:
-                if not runner.backend.why_not(self.kernel, problem, runner.target):
-                    return runner, case
-        return None
-
-
-FAMILIES = [
-    Family(place, kernel)
-    for place, backend in [("cpu", "cpu"), ("vulkan", "vulkan"), ("emulator", "cuda"), ("gpu", "cuda")]
-    for kernel in _backends.load(backend).KERNELS
-]
-
-
-def marked(family):
-    return pytest.param(family, marks=[pytest.mark.gpu] * (family.place == "gpu"))
 
 
 @pytest.fixture(params=[marked(family) for family in FAMILIES], ids=str)
@@ -92,6 +53,7 @@ def pick(family, name, changes):
     return *found, generator
 
 
+TRANSPOSED = {"operation": "transposed"}
 FEATURES = {
     **{mode: {"mode": mode, "bias": FIRST} for mode in MODES},
     # Geometry.
@@ -117,6 +79,21 @@ FEATURES = {
         "padding": 1,
         "padding_mode": ("replicate", "zeros", "circular"),
     },
+    "3d_video": {"sizes": (4, 9, 16), "taps": (3, 3, 3), "batch": 1, "bias": FIRST},
+    "3d_causal": {"sizes": (3, 5, 8), "taps": (3, 3, 3), "padding": ((2, 0), 1, 1), "residual": LAST}
+    | {"padding_mode": ("replicate", "zeros", "zeros"), "scale": FIRST, "shift": FIRST},
+    "3d_strided_in_groups": {"sizes": (7, 9, 8), "taps": (2, 3, 3), "stride": 2, "dilation": (3, 1, 1), "groups": 2},
+    "3d_in_time_alone": {"sizes": (5, 4, 8), "taps": (3, 1, 1), "padding": (1, 0, 0), "upsample": 2},
+    # Transposed.
+    "transposed": TRANSPOSED | {"bias": FIRST},
+    "transposed_stride": TRANSPOSED | {"stride": 2, "output_padding": (1, 0), "bias": FIRST, "gain": FIRST},
+    "transposed_groups": TRANSPOSED | {"groups": 3, "stride": (1, 2), "taps": (3, 4), "scale": FIRST, "shift": SHARED},
+    "transposed_idle_phases": TRANSPOSED | {"taps": (1, 1), "stride": 2, "padding": 0, "bias": FIRST},
+    "transposed_idle_in_place": TRANSPOSED
+    | {"taps": (2, 1), "stride": 2, "dilation": 2, "residual": "output", "activation": "relu"},
+    "transposed_half": TRANSPOSED | {"stride": 2, "mode": "fp16", "groups": 2, "taps": (3, 2), "sizes": (1, 8)},
+    "transposed_1d": TRANSPOSED | {"sizes": (40,), "taps": (5,), "stride": 2, "padding": ((7, 0),), "groups": 2},
+    "transposed_3d": TRANSPOSED | {"sizes": (2, 3, 8), "taps": (2, 3, 3), "stride": (2, 1, 1), "padding": (0, 1, 1)},
     # Padding modes, the last at the widest that they allow.
     "reflect": {"padding": (1, 2), "padding_mode": "reflect"},
     "replicate": {"padding": ((3, 0), (1, 2)), "padding_mode": "replicate"},
@@ -168,6 +145,44 @@ def test_feature(family, name):
     """With specials, a NaN or an infinity must reach the outputs whose window holds it, and no others."""
     runner, case, generator = pick(family, name, FEATURES[name])
     runner.check(case, generator.choice(runner.choices(case, family.kernel)), ("integers", "floats", "specials"))
+
+
+@pytest.mark.parametrize("name", ["transposed_half", "transposed_idle_in_place", "transposed_3d"])
+@pytest.mark.parametrize("family", [marked(f) for f in FAMILIES if f.kernel in ("wgmma", "warp")], ids=str)
+def test_phases_share_one_packed_filter(family, name):
+    runner, case, _ = pick(family, name, FEATURES[name] | {"mode": "bf16", "dilation": 1})
+    runner.check(case, next(choice for choice in runner.choices(case, family.kernel) if choice.packing), ["integers"])
+
+
+FILTER_GRADIENTS = {
+    **{mode: {"mode": mode} for mode in ("fp32", "tf32", "fp16", "bf16")},
+    **{name: FEATURES[name] for name in ("pointwise", "pointwise_strided_padded", "stride", "stride_past_the_window")},
+    **{name: FEATURES[name] for name in ("dilation", "uneven_filter_and_padding", "padding_past_the_window")},
+    **{name: FEATURES[name] for name in ("one_output_pixel", "many_small_images", "one_channel", "first_to_last")},
+    **{name: FEATURES[name] for name in ("depthwise_with_multiplier", "3d_strided_in_groups", "misaligned_last")},
+    "many_channels": {"channels": 136, "filters": 200, "groups": 1, "sizes": (4, 8), "taps": (1, 1), "padding": 0},
+    "many_pixels": {"batch": 3, "sizes": (41, 56)},
+    "pointwise_strided": {"taps": (1, 1), "stride": 2, "padding": 0},
+    "pointwise_odd_planes": {"taps": (1, 1), "padding": 0, "sizes": (7, 7), "batch": 5},
+    "one_output_beside_padding": {"sizes": (2,), "taps": (2,), "stride": 3, "padding": 1, "groups": 2},
+    "1d_causal": {"sizes": (70,), "taps": (5,), "padding": ((4, 0),)},
+    "3d": {"sizes": (4, 9, 16), "taps": (3, 3, 3)},
+    "views": {"input": Layout(flipped=(0, -1), offset=1), "output": Layout(expanded=(0, -1)), "weight": Layout(step=2)},
+}
+
+
+@pytest.mark.parametrize("name", FILTER_GRADIENTS)
+@pytest.mark.parametrize("family", [marked(family) for family in FAMILIES if family.place != "vulkan"], ids=str)
+def test_filter_gradient(family, name):
+    generator = random.Random(f"{family} gradient {name}")
+    cases = variations(FILTER_GRADIENTS[name] | {"operation": "filter_gradient"}, generator)
+    if not (found := family.first_accepted((c for c in cases if len(set(MODES[c.mode][:2])) == 1), generator)):
+        pytest.skip(f"{family.kernel} takes no such problem")
+    runner, case = found
+    choices = runner.choices(case, family.kernel)
+    kinds = {bool(getattr(choice, "copies", ())): choice for choice in generator.sample(choices, len(choices))}
+    for choice in kinds.values():  # one that reads the arrays in place, and one that copies them
+        runner.check(case, choice)
 
 
 def test_no_family_escapes_by_refusing(family):
@@ -249,7 +264,7 @@ def test_code_paths_of_real_layers(family, mode):
     if not offers:
         pytest.skip(f"{family.kernel} takes no such problem")
     traits = [(set(each), set(itertools.combinations(each, 2))) for each in switches(offer[2] for offer in offers)]
-    for turn in range(2 if family.kernel == "plain" else 6 if family.place == "gpu" else 10):
+    for turn in range(2 if family.kernel == "plain" else 6):
         best = max(range(len(offers)), key=lambda i: tuple(map(len, traits[i])))
         runner, case, choice = offers[best]
         runner.check(case, choice, ["floats" if turn % 2 else "integers"])
@@ -293,15 +308,15 @@ def test_random_cases(family, request):
     @hypothesis.seed(str(family))
     @hypothesis.settings(
         max_examples=request.config.getoption("examples")
-        * {"cpu": 8, "vulkan": 2, "emulator": 3, "gpu": 1}[family.place],
+        * {"cpu": 8, "vulkan": 1, "emulator": 1, "gpu": 1}[family.place],
         phases=[hypothesis.Phase.generate],  # each step of shrinking would be a compile
         suppress_health_check=list(hypothesis.HealthCheck),
         deadline=None,
         database=None,
     )
-    @hypothesis.given(strategies.cases(), st.randoms(use_true_random=True), st.data())
-    def check(case, generator, data):
-        found = family.first_accepted([case], generator)
+    @hypothesis.given(st.randoms(use_true_random=True), st.data())
+    def check(generator, data):
+        found = family.first_accepted([random_cases.draw(generator)], generator)
         hypothesis.assume(found)
         runner, case = found
         runner.check(case, data.draw(st.sampled_from(runner.choices(case, family.kernel)), label="choice"))

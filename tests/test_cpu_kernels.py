@@ -12,13 +12,13 @@ from runners import Cpu
 
 from haloconv import _planner, _reference
 from haloconv._backends import cpu
+from haloconv._backends.cpu.blocking import micro_kernel
 from haloconv._backends.cpu.compiler import compile_routine
 from haloconv._backends.cpu.machine import Target, describe_machine, host_machine
 from haloconv._backends.cpu.routines.copy import copy
 from haloconv._backends.cpu.routines.epilogue import Finish, epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
 from haloconv._backends.cpu.routines.prologue import prologue
-from haloconv._backends.cpu.tiling import micro_kernel
 from haloconv._problem import ACTIVATIONS
 
 HOST = host_machine()
@@ -31,7 +31,11 @@ FOREIGN = {
     "avx512": describe_machine(X86, "skylake-avx512", "+avx,+avx2,+fma,+f16c,+avx512f"),
 }
 # Each one's vector width and register tile, in the host's instructions.
-MACHINES = {name: dataclasses.replace(HOST, lanes=m.lanes, registers=m.registers) for name, m in FOREIGN.items()}
+MACHINES = {
+    name: dataclasses.replace(HOST, lanes=m.lanes, registers=m.registers, l1_bytes=48 * 1024)
+    for name, m in FOREIGN.items()
+}
+MACHINES["avx512_small_l1"] = dataclasses.replace(MACHINES["avx512"], l1_bytes=32 * 1024)
 if IS_X86:  # the real thing, which has no FMA and converts float16 with integer instructions
     MACHINES["sse"] = dataclasses.replace(FOREIGN["sse"], triple=HOST.triple)
 
@@ -51,11 +55,10 @@ def with_filters(count, depthwise, **options):
     return Case(**shape, **options)
 
 
-def run(choice, **arrays):
-    workspace = np.empty(choice.workspace_bytes, np.uint8)
-    names = ("input", "weight", "bias", "residual", "output")
-    addresses = [arrays[name].ctypes.data if name in arrays else 0 for name in names]
-    cpu.build(choice, 0).run(*addresses, workspace.ctypes.data, 0)
+def run(choice, workspace=None, **arrays):
+    arrays["workspace"] = np.empty(choice.workspace_bytes, np.uint8) if workspace is None else workspace
+    names = ("input", "weight", "bias", "residual", "output", "workspace", "stream", "scale", "shift", "gain")
+    cpu.build(choice, 0).run(*(arrays[name].ctypes.data if name in arrays else 0 for name in names))
 
 
 def test_the_vector_unit_comes_from_the_features():
@@ -66,9 +69,11 @@ def test_the_vector_unit_comes_from_the_features():
 @pytest.mark.parametrize("machine", FOREIGN.values(), ids=FOREIGN)
 def test_each_instruction_set_compiles_and_calls_no_library(machine):
     micro = micro_kernel(Case().problem, machine)
+    grouped = micro_kernel(Case(groups=16, channels=2, filters=2, input=LAST).problem, machine)
+    assert grouped.group_size == 2
     finish = Finish("float16", "gelu", True)
     fused = (prologue, True, True, True, "silu"), (epilogue, False, finish, True)
-    for routine in (copy, "float16"), (multiply, micro, finish), *fused:
+    for routine in (copy, "float16"), (multiply, micro, finish, False), (multiply, grouped, finish, True), *fused:
         object_file = compile_routine(machine, *routine)
         assert object_file.startswith(b"\x7fELF")
         for symbol in b"hfsf2", b"sfhf2", b"__gnu_", b"memset", b"memcpy", b"fmaf", b"expf":
@@ -79,7 +84,7 @@ def test_each_instruction_set_compiles_and_calls_no_library(machine):
 @each_order
 @dense_and_depthwise
 def test_tile_edges(machine, order, depthwise):
-    micro = micro_kernel(with_filters(64, depthwise, input=order).problem, machine)
+    micro = micro_kernel(with_filters(64, depthwise, input=order, sizes=(8, 64)).problem, machine)
     assert (micro.along_filters, micro.depthwise) == (order == LAST, depthwise)
     filters, width = (micro.columns, micro.rows) if micro.along_filters else (micro.rows, micro.columns)
     for change in -1, 0, 1:
@@ -92,7 +97,7 @@ def test_tile_edges(machine, order, depthwise):
 @each_order
 @dense_and_depthwise
 def test_every_number_of_vectors_in_the_last_strip(machine, order, depthwise):
-    micro = micro_kernel(with_filters(64, depthwise, input=order).problem, machine)
+    micro = micro_kernel(with_filters(64, depthwise, input=order, sizes=(8, 64)).problem, machine)
     for vectors in range(1, micro.vectors + 1):
         columns = micro.columns + vectors * micro.lanes - 1
         filters, width = (columns, 5) if micro.along_filters else (5, columns)
@@ -134,6 +139,10 @@ SHAPES = {
     "direct": Case(batch=2, channels=150, sizes=(5, 13), taps=(1, 1), bias=FIRST, gain=FIRST, activation="relu"),
     "direct_strided": Case(batch=2, channels=3, sizes=(39, 131), stride=2, mode="mixed"),
     "direct_depthwise": Case(groups=32, channels=1, filters=1, sizes=(3, 37), taps=(1, 3), dilation=2),
+    "groups_of_four": Case(groups=5, channels=4, filters=4, sizes=(7, 11), padding=1, bias=FIRST),
+    "narrow_vectors": Case(groups=2, channels=3, filters=11, sizes=(7, 11), stride=2, padding=1, residual="output"),
+    "transposed_sums": Case(groups=35, channels=1, filters=1, sizes=(7, 7), padding=1, residual="output", gain=FIRST),
+    "transposed_sums_wide": Case(groups=16, channels=1, filters=1, sizes=(6, 40), taps=(5, 5), padding=2, mode="bf16"),
     "groups": Case(groups=3, channels=6, sizes=(9, 20), mode="fp16", bias=Layout(step=3), bias_dtype="float32"),
     "multiplier": Case(groups=9, channels=1, filters=2, sizes=(9, 20), residual=Layout("reversed", flipped=(1,))),
 }
@@ -154,19 +163,85 @@ def test_shapes(machine, order, name):
 @pytest.mark.parametrize("name", ["direct", "direct_strided", "direct_depthwise"])
 def test_direct_stores_and_input_in_place_stay_within_their_arrays(machine, order, name):
     case = dataclasses.replace(SHAPES[name], input=order, weight=order, filters=48 if SHAPES[name].filters > 1 else 1)
-    placed = case.arrays()
-    result, allowed = expected(case.problem, placed, "integers")
     for tile in (1, 1, 1, 16), (1, 1, 1, 21), (1, 1, 2, 17), (1, 2, 3, 64):
         tile = tuple(map(min, tile, choose(case, machine).tiling.geometry.out_size))
         choice = choose(case, machine, tile=tile, tile_filters=32)
         assert choice.tiling.input_in_place or (order == FIRST and (name == "direct_strided" or tile[2] > 1))
-        for at_end in False, True:
-            arrays = {name: fenced(array.array, at_end) for name, array in placed.items()}
-            at = {name: array.ctypes.data for name, array in arrays.items()}
-            workspace = fenced(np.zeros(choice.workspace_bytes, np.uint8), at_end)
-            addresses = at["input"], at["weight"], at.get("bias", 0), 0, at["output"], workspace.ctypes.data
-            cpu.build(choice, 0).run(*addresses, 0, 0, 0, at.get("gain", 0))
-            assert _reference.first_wrong(arrays["output"], result, allowed) is None
+        check_between_fences(case, choice)
+
+
+@each_machine
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(batch=2, channels=40, sizes=(13, 7), padding=1, bias=FIRST),
+        Case(sizes=(27, 13), taps=(3, 5), stride=2, padding=(1, 2), padding_mode="reflect", mode="bf16"),
+        Case(sizes=(7, 3), dilation=(1, 2), padding=(1, 3), upsample=2, **FUSED),
+        Case(sizes=(25, 14), taps=(1, 1), stride=2),
+    ],
+    ids=["padded", "strided", "fused", "pointwise"],
+)
+def test_short_rows_unfold_into_one_line(machine, case):
+    *_, height, width = case.problem.output.shape
+    for rows in 3, 4, height:
+        choice = choose(case, machine, tile=(1, 1, rows, width), unfolds=True)
+        assert choice.tiling.joins_rows and choice.tiling.writes_directly
+        check_between_fences(case, choice)
+    for tile in (1, 1, 1, width), (1, 1, 4, width - 2), (1, case.batch, 2, width):
+        check_between_fences(case, choose(case, machine, tile=tile, unfolds=True))
+
+
+MASKED = {
+    "3x3": Case(batch=2, sizes=(9, 17), padding=1, bias=FIRST),
+    "strided": Case(sizes=(12, 31), taps=(3, 5), stride=2, dilation=(2, 1), padding=((0, 3), (2, 1))),
+    "padding_past_the_image": Case(sizes=(2, 3), padding=(4, 9)),
+    "taps_around_the_image": Case(sizes=(1, 2), dilation=3, padding=4),
+    "pointwise": Case(batch=2, sizes=(3, 8), taps=(1, 1), padding=(1, 0)),
+    "causal_1d": Case(batch=3, sizes=(45,), taps=(4,), padding=((3, 0),)),
+    "3d": Case(batch=2, sizes=(4, 5, 10), taps=(3, 2, 3), padding=1, activation="relu", gain=FIRST),
+    "most_taps": Case(sizes=(4, 47), taps=(2, 31), padding=(1, 3)),
+}
+
+
+@each_machine
+@pytest.mark.parametrize("group_size", [1, 2])
+@pytest.mark.parametrize("name", MASKED)
+def test_padded_input_is_read_in_place_through_masks(machine, group_size, name):
+    case = dataclasses.replace(MASKED[name], groups=80, channels=group_size, filters=group_size, input=LAST)
+    sizes = choose(case, machine).tiling.geometry.out_size
+    for tile in sizes, (1, 1, 1, 7), (1, 2, 3, 13):
+        choice = choose(case, machine, tile=tuple(map(min, tile, sizes)), tile_filters=48)
+        assert choice.tiling.masks_taps
+        check_between_fences(case, choice)
+    Cpu().check(case, choice, ALL_VALUES)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"taps": (1, 63)}, {"padding_mode": ("zeros", "reflect")}, {"mode": "bf16"}, {"residual": LAST}, FUSED]
+)
+def test_what_masks_cannot_express_goes_through_the_halo(changes):
+    case = Case(groups=16, channels=1, filters=1, sizes=(3, 70), padding=1, input=LAST, **changes)
+    assert not choose(case).tiling.input_in_place
+    Cpu().check(case, choose(case), ALL_VALUES)
+
+
+@each_machine
+@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"groups": 24, "padding": 1},
+        {"groups": 11, "padding": 1, "padding_mode": "circular", "weight": LAST, "bias": FIRST},
+        {"groups": 9, "stride": 2, "mode": "fp16", "residual": "output", **FUSED},
+        {"groups": 16, "taps": (6, 6), "input": FIRST, "output": LAST},
+    ],
+    ids=["in_place", "odd", "fused", "full_block"],
+)
+def test_small_groups_share_a_vector(machine, size, changes):
+    case = Case(**{"batch": 2, "channels": size, "filters": size, "sizes": (8, 13), "input": LAST, **changes})
+    choice = choose(case, machine)
+    assert choice.tiling.micro.group_size == (size if size < machine.lanes else 1)
+    Cpu().check(case, choice, ALL_VALUES)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -245,7 +320,17 @@ def fenced(array, at_end):
     return result
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+def check_between_fences(case, choice):
+    if sys.platform == "win32":
+        pytest.skip("needs mprotect")
+    placed = case.arrays()
+    result, allowed = expected(case.problem, placed, "integers")
+    for at_end in False, True:
+        arrays = {name: fenced(array.array, at_end) for name, array in placed.items()}
+        run(choice, fenced(np.zeros(choice.workspace_bytes, np.uint8), at_end), **arrays)
+        assert _reference.first_wrong(arrays["output"], result, allowed) is None
+
+
 @each_machine
 @each_order
 @pytest.mark.parametrize(
@@ -254,15 +339,7 @@ def fenced(array, at_end):
 def test_nothing_outside_an_array_is_touched_at_any_alignment(machine, order, name):
     case = dataclasses.replace(SHAPES[name], input=order, weight=order, bias=FIRST, residual=order)
     case = dataclasses.replace(case, filters=case.filters if case.filters < 8 else 17)
-    placed, choice = case.arrays(), choose(case, machine)
-    result, allowed = expected(case.problem, placed, "integers")
-    for at_end in False, True:
-        arrays = {name: fenced(array.array, at_end) for name, array in placed.items()}
-        workspace = fenced(np.zeros(choice.workspace_bytes, np.uint8), at_end)
-        addresses = [arrays[name].ctypes.data for name in ("input", "weight", "bias", "residual", "output")]
-        more = [arrays[name].ctypes.data for name in ("scale", "shift", "gain") if name in arrays]
-        cpu.build(choice, 0).run(*addresses, workspace.ctypes.data, 0, *more)
-        assert _reference.first_wrong(arrays["output"], result, allowed) is None
+    check_between_fences(case, choose(case, machine))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is reserved but not committed")

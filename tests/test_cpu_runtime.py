@@ -19,6 +19,7 @@ from haloconv._backends import cpu
 from haloconv._backends.cpu import compiler, threads
 from haloconv._backends.cpu.machine import Target, describe_machine, host_machine
 from haloconv._backends.cpu.routines.copy import copy
+from haloconv._backends.cpu.tiling import STACK_BYTES
 from haloconv._problem import Axis, Operand, Problem
 from haloconv._strides import channels_last_order, dense_strides
 
@@ -29,7 +30,7 @@ needs_posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and
 
 def python(script, **environment):
     """Runs a script in a fresh interpreter, and returns what it printed."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+    environment = os.environ | environment
     command = [sys.executable, "-c", textwrap.dedent(script)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
     assert result.returncode == 0, result.stderr
@@ -55,7 +56,8 @@ def test_scratch_is_bounded(channels, filters, groups, channels_last, taps, stri
         assert choices
         for choice in choices:
             assert choice.tiling.scratch_bytes < 2 << 20
-            assert choice.threads * choice.tiling.scratch_bytes <= choice.workspace_bytes <= 32 << 20
+            off_the_stack = choice.tiling.scratch_bytes * (choice.tiling.scratch_bytes > STACK_BYTES)
+            assert choice.threads * off_the_stack <= choice.workspace_bytes <= 32 << 20
             assert choice.packing is None
 
 
@@ -80,12 +82,14 @@ def test_planning_imports_no_compiler():
 @pytest.mark.parametrize("kernel", cpu.KERNELS)
 @pytest.mark.parametrize("order", [FIRST, LAST])
 def test_new_sizes_compile_nothing(kernel, order):
+    """Once there is code for short rows and for long ones."""
     runner, loaded = Cpu(), []
-    for sizes, taps, batch in ((9, 9), (3, 3), 1), ((3, 3), (3, 3), 2), ((1, 300), (1, 1), 3), ((40, 7), (5, 2), 1):
+    first = ((9, 9), (3, 3), 1), ((2, 99), (1, 1), 1)
+    for sizes, taps, batch in *first, ((3, 3), (3, 3), 2), ((1, 300), (1, 1), 3), ((40, 7), (5, 2), 1):
         case = Case(batch=batch, channels=3, filters=16, sizes=sizes, taps=taps, input=order)
         runner.check(case, runner.choices(case, kernel)[0])
         loaded.append(len(compiler._loaded))
-    assert len(set(loaded)) == 1
+    assert len(set(loaded[1:])) == 1
 
 
 def test_a_second_process_loads_what_the_first_compiled(tmp_path):

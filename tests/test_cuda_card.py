@@ -1,6 +1,5 @@
 """What only a card can show: huge arrays, races, the tensor cores' rounding, and other cards' plans run for real."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from cases import FIRST, LAST, Case
 from runners import Gpu
 
 import haloconv
-from haloconv import _backends
+from haloconv import _backends, _gradients
 from haloconv._backends.cuda.target import CARDS
 
 pytestmark = pytest.mark.gpu
@@ -67,6 +66,20 @@ def test_large_cases_repeat_bit_for_bit(kernel, layout):
     assert not sum((plan(x, w) != first).sum() for _ in range(100))
 
 
+@pytest.mark.parametrize("layout", FORMATS)
+@pytest.mark.parametrize("side", [14, 72])
+def test_gradients_and_3d_layers_repeat_bit_for_bit(side, layout):
+    x, w = empty((8, 320, side, side), layout).normal_(), empty((320, 320, 3, 3), layout).normal_(0, 0.02)
+    video, cubes = x.view(2, 4, 320, side, side).transpose(1, 2), w[:, :, None].expand(-1, -1, 3, -1, -1)
+    for call in (
+        lambda: _gradients.filter_gradient(x, x, torch.empty_like(w), padding=1),
+        lambda: haloconv.conv_transpose2d(x, w, stride=2),
+        lambda: haloconv.conv3d(video, cubes, padding=1),
+    ):
+        first = call()
+        assert first.isfinite().all() and not sum((call() != first).sum() for _ in range(100))
+
+
 @pytest.mark.parametrize("kernel", ["wgmma", "mma", "fma"])
 def test_a_large_upsampled_layer_writes_every_element(kernel):
     x, w = empty((1, 256, 512, 384), "nhwc").random_(-2, 3), empty((256, 256, 3, 3), "nhwc").random_(-2, 3)
@@ -104,13 +117,6 @@ def test_an_older_cards_plan_runs_here(kernel, card):
             runner.check(case, runner.choices(case, kernel)[0], ["integers"])
 
 
-@pytest.fixture
-def cudnn_float32():
-    before, torch.backends.cudnn.conv.fp32_precision = torch.backends.cudnn.conv.fp32_precision, "ieee"
-    yield
-    torch.backends.cudnn.conv.fp32_precision = before
-
-
 SCALES = {
     "unit": (1, 1),
     "huge": (1e36, 1e-3),
@@ -122,8 +128,7 @@ SCALES = {
 
 @pytest.mark.parametrize("kernel", ["wgmma", "mma", "warp"])
 @pytest.mark.parametrize(("channels", "taps"), [(8, 1), (32, 1), (64, 1), (256, 1), (32, 3), (2048, 3)])
-def test_split_float32_errs_at_most_twice_as_much_as_cudnn(kernel, channels, taps, cudnn_float32):
-    torch.manual_seed(0)
+def test_split_float32_errs_at_most_twice_as_much_as_cudnn(kernel, channels, taps, exact_pytorch):
     x, w = torch.randn(2, channels, 24, 24, device="cuda"), torch.randn(128, channels, taps, taps, device="cuda")
     plan = plan_or_skip(x, w, precision="fp32", kernel=kernel)
     data = {name: (x * a, w * b) for name, (a, b) in SCALES.items()} | {"positive": (x.abs(), w.abs())}
@@ -158,7 +163,6 @@ def test_compute_sanitizer_is_clean(tool):
         pytest.skip("needs compute-sanitizer")
     here = Path(__file__).parent
     command = [sanitizer, "--tool", tool, "--error-exitcode", "9", sys.executable, here / "sanitized.py"]
-    environment = os.environ | {"PYTHONPATH": str(here.parent / "src")}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[:4000] + done.stderr[-2000:]
     assert "all launches are right" in done.stdout

@@ -13,6 +13,7 @@ from runners import Emulator, Gpu
 from haloconv import _planner
 from haloconv._backends.cuda import geometry, norm
 from haloconv._backends.cuda.halo.access import ENGINE, REGISTERS, REWRITING, TRANSPOSING
+from haloconv._options import Options
 from haloconv._problem import Operand
 from haloconv._strides import dense_strides
 from haloconv.torch import _fused
@@ -127,7 +128,7 @@ def test_statistics_on_a_card(order, dtype, mean):
     x, out = (torch.empty_strided(shape, dense_strides(shape, order), device="cuda", dtype=dtype) for _ in range(2))
     w, gamma = torch.randn(128, 128, 3, 3, device="cuda").to(dtype) / 34, torch.rand(128, device="cuda").to(dtype)
     group_norm = _fused.GroupNorm(32, gamma, None, 1e-6)
-    spelt = (2, 1, 1, 1, 1, "zeros", "NCHW", "OIHW", None, None, False, None, None, None, 1)
+    spelt = Options(2, padding=1)[:-1]
     arrays = (x.normal_(), w, bias, None, out, None, None, None)
     fused = _fused.convolve(arrays, spelt, group_norm)
     expected = F.group_norm(out.double(), 32, gamma.double(), eps=1e-6)

@@ -62,10 +62,10 @@ FAULTS = {
     "if (!t) barrier_init(barrier, 1), tensor_load(shared, p.maps[0], {}, barrier);": "ends before the copies",
     "tensor_load(shared + 64, p.maps[0], {}, barrier);": "not a multiple of 128",
     "tensor_load(shared, p.maps[0], {{1}}, barrier);": "element 1 of its innermost axis",
-    "store_shared<4>(shared, {}); wgmma_fence(); wgmma<Half, false>(d, 64, 64, 0); wgmma_commit(); wgmma_wait<0>();": (
+    "store_shared<4>(shared, {}); wgmma_fence(); wgmma<Half, 0, 0>(d, 64, 64, 0); wgmma_commit(); wgmma_wait<0>();": (
         "no fence_async_proxy"
     ),
-    "wgmma_fence(); wgmma<Half, false>(d, 64, 64, 0);": "wgmma in flight",
+    "wgmma_fence(); wgmma<Half, false, false>(d, 64, 64, 0);": "wgmma in flight",
     "if (t != 5) load_matrices<4>(shared);": "needs 32 threads",
     "release_registers<40>(); claim_registers<232>(); release_registers<240>();": "cannot go down",
     "publish(p.workspace, 7); wait_until_published(p.workspace, 8);": "no earlier block has published",
@@ -147,7 +147,7 @@ def test_wgmma_reads_what_the_copy_engine_wrote(span, transpose):
       const u64 b = shared / 16 | span / 2 << 32 | (span == 128 ? 1ull : span == 64 ? 2 : 3) << 62;
       float d[8];
       wgmma_fence();
-      p.variant % 2 ? wgmma<Half, true>(d, b + span / 16, b, 0) : wgmma<Half, false>(d, b + span / 16, b, 0);
+      p.variant % 2 ? wgmma<Half, 0, 1>(d, b + span / 16, b, 0) : wgmma<Half, 0, 0>(d, b + span / 16, b, 0);
       wgmma_commit();
       wgmma_wait<0>();
       for (int i = 0; i < 8; i++)

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from libraries import each_device
 
 import haloconv
 from haloconv._call import ARRAY_NAMES
@@ -17,19 +18,14 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 patch = haloconv.torch.patch
 
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 maybe_patched = pytest.mark.parametrize("prepare", [lambda model: model, patch], ids=["plain", "patched"])
 
 
 @pytest.fixture(autouse=True)
-def _fresh_inference():
-    torch.manual_seed(0)
+def _fresh_inference(exact_pytorch):
     torch.compiler.reset()
-    flags = torch.backends.cudnn.conv
-    before, flags.fp32_precision = flags.fp32_precision, "ieee"
     with torch.no_grad():
         yield
-    flags.fp32_precision = before
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +96,7 @@ class Block(nn.Module):
 
 def with_statistics(model):
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
             for tensor in module.running_mean, module.running_var, *module.parameters():
                 tensor.uniform_(0.5, 1.5)
     return model.eval()
@@ -262,6 +258,51 @@ def test_the_whole_chain_is_one_call(fused):
     (call,) = fused
     assert call.has == set(ARRAY_NAMES) and not call.in_place
     assert (call.input_activation, call.upsample, call.padding, call.activation) == ("silu", 2, ((1, 2),) * 2, "gelu")
+
+
+@each_device
+@maybe_patched
+def test_a_causal_1d_chain_and_a_transposed_one_are_a_call_each(device, prepare, fused):
+    causal = nn.Upsample(scale_factor=2), nn.ConstantPad1d((4, 0), 0), nn.Conv1d(4, 4, 3, dilation=2)
+    transposed = nn.GroupNorm(2, 4), nn.SiLU(), nn.ConvTranspose1d(4, 6, 3, 2, 1, 1, 2), nn.BatchNorm1d(6)
+    model = prepare(with_statistics(nn.Sequential(*causal, *transposed)).to(device))
+    check(lambda x, r: (model(x) + r.sin()).relu(), *(torch.randn(s, device=device) for s in [(2, 4, 5), (2, 6, 20)]))
+    first, second = fused
+    assert (first.rank, first.padding, first.upsample) == (1, ((4, 0),), 2) and first.gathers and first.channels_last
+    assert second.has == set(ARRAY_NAMES) and second.in_place
+    assert (second.operation, second.input_activation, second.activation) == ("transposed", "silu", "relu")
+
+
+@each_device
+def test_a_transposed_convolution_takes_no_pad_or_upsampling(device, fused):
+    layers = nn.ZeroPad3d(1), nn.ConvTranspose3d(2, 2, 2), nn.Upsample(scale_factor=2), nn.ConvTranspose3d(2, 2, 2)
+    check(nn.Sequential(*layers).to(device), torch.randn(1, 2, 2, 3, 2, device=device))
+    assert [(call.padding, call.upsample) for call in fused] == [(((0, 0),) * 3, 1)] * 2
+
+
+@each_device
+@maybe_patched
+def test_a_block_of_wans_video_vae(device, prepare, fused):
+    wan = pytest.importorskip("diffusers.models.autoencoders.autoencoder_kl_wan")
+    block, x = wan.WanResidualBlock(4, 4).eval().to(device), torch.randn(1, 4, 3, 5, 4, device=device)
+    expected = block(x)
+    assert_close(prepare(block)(x), expected)
+    assert_close(compiled(block)(x), expected)
+    assert [(call.padding, call.input_activation) for call in fused] == [(((2, 0), (1, 1), (1, 1)), "silu")] * 2
+    assert "residual" in fused[1].has and len(haloconv.torch.report(block)) == (0 if prepare is patch else 2)
+
+
+@each_device
+def test_a_graph_with_gradients_leaves_pytorch_no_convolution(device):
+    model = nn.Sequential(nn.Conv1d(4, 4, 3), nn.ConvTranspose1d(4, 4, 3, 2, 0, 1)).to(device)
+    run, x = compiled(model), torch.randn(2, 4, 6, device=device)
+    with torch.enable_grad():
+        expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+        run(x)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            actual = torch.autograd.grad(run(x).sum(), list(model.parameters()))
+    assert_close(actual, expected)
+    assert not [event.name for event in profile.events() if event.name.startswith("aten::conv")]
 
 
 def test_unbatched_and_float64_convolutions_run_unfused(fused):

@@ -1,4 +1,4 @@
-"""`haloconv.torch.patch`, the operator beneath it, and the gradient of `conv2d`."""
+"""`haloconv.torch.patch`, and the gradient of `conv2d`'s options."""
 
 import copy
 import gc
@@ -7,35 +7,17 @@ import pickle
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import pytest
+from libraries import each_device
 
 import haloconv
-from haloconv._call import Call
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 patch, unpatch, report = haloconv.torch.patch, haloconv.torch.unpatch, haloconv.torch.report
 
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(haloconv.__file__).parent.parent)}
-
-
-@pytest.fixture(autouse=True)
-def _reproducible():
-    torch.manual_seed(0)
-    flags = torch.backends.cudnn.conv
-    before, flags.fp32_precision = flags.fp32_precision, "ieee"
-    yield
-    flags.fp32_precision = before
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    calls, run = [], Call.run
-    monkeypatch.setattr(Call, "run", lambda call, *args: calls.append(call) or run(call, *args))
-    return calls
+pytestmark = pytest.mark.usefixtures("exact_pytorch")
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -66,7 +48,7 @@ def test_padding_modes_give_pytorchs_memory_format(device, padding_mode, weight_
 
 def test_pytorch_is_imported_on_first_use():
     code = "import sys, haloconv; assert 'torch' not in sys.modules; print(haloconv.torch.__all__)"
-    result = subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, capture_output=True, text=True, check=True)
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert result.stdout.strip() == "['patch', 'report', 'unpatch']"
 
 
@@ -140,12 +122,13 @@ def test_the_report_names_what_stays_with_pytorch(launches):
         def forward(self, input):
             return self._conv_forward(input, self.weight.to(input.dtype), None)
 
+    wrapped = nn.ConvTranspose2d(4, 4, 1)
+    wrapped.forward = torch.no_grad()(wrapped.forward)
     layers = {
         "float64": nn.Conv2d(4, 4, 1, dtype=torch.float64),
         "complex64": nn.Conv2d(4, 4, 1, dtype=torch.complex64),
-        "Conv1d": nn.Conv1d(4, 4, 1),
-        "Conv3d": nn.Conv3d(4, 4, 1),
-        "ConvTranspose2d": nn.ConvTranspose2d(4, 4, 1),
+        "complex128": nn.ConvTranspose1d(4, 4, 1, dtype=torch.complex128),
+        "ConvTranspose2d": wrapped,
         "Own": Own(4, 4, 1),
         "Direct": Direct(4, 4, 1),
     }
@@ -173,7 +156,7 @@ def test_autocast(device, mode, launches):
     model, patched, x = pair(device)
     with mode(), torch.autocast(device, torch.bfloat16):
         assert_close(patched(x), model(x), 2e-2)
-    assert [call.problem.input.dtype for call in launches] == ["bfloat16"] * 2
+    assert [problem.input.dtype for problem in launches] == ["bfloat16"] * 2
 
 
 @each_device
@@ -188,16 +171,70 @@ def test_another_back_end_compiles_it_whole(device, launches):
     torch.compiler.reset()
     compiled = torch.compile(patched, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_close(gradients(compiled, x), gradients(model, x))
-    assert len(launches) == 2
+    assert len(launches) == 2 + 1 + 4  # results, an input's gradient, and the parameters'
+
+
+class Trimmed(nn.ConvTranspose1d):
+    def forward(self, input, trim=1):
+        return super().forward(input)[..., :-trim]
+
+
+class Functional(nn.ConvTranspose1d):
+    def forward(self, input):
+        return F.conv_transpose1d(input, weight=-self.weight, stride=self.stride)
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.sized = nn.Conv1d(4, 4, 3), nn.ConvTranspose1d(4, 4, 3, 2)
+        self.trimmed, self.functional = Trimmed(4, 4, 3, 2), Functional(4, 4, 3, 2)
+
+    def forward(self, x):
+        y = self.sized(self.conv(x), output_size=[2 * x.shape[-1] - 2])
+        return self.functional(self.trimmed(y, trim=2))
 
 
 @each_device
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_opcheck(device, memory_format):
-    x, weight, bias = (torch.randn(shape, device=device) for shape in [(2, 4, 7, 6), (6, 2, 3, 3), (6,)])
-    tensors = [x.to(memory_format=memory_format), weight, bias]
-    arguments = (*(tensor.requires_grad_() for tensor in tensors), (2, 1), (1, 0), (1, 1), 2)
-    assert set(torch.library.opcheck(torch.ops.haloconv.conv2d.default, arguments).values()) == {"SUCCESS"}
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_transposed_modules_keep_output_size_their_own_forward_and_copies(device, duplicate, launches):
+    model, x = Decoder().to(device), torch.randn(2, 6, 4, device=device).transpose(1, 2)
+    patched = patch(copy.deepcopy(model))
+    twin = duplicate(patched)
+    with torch.no_grad():
+        patched.sized.weight.zero_()
+        assert_close(twin(x), model(x))
+        assert twin.sized(x).stride() == model.sized(x).stride() and twin.conv(x).stride() == model.conv(x).stride()
+        assert len(launches) == 6 and report(twin) == {}
+        assert_close(unpatch(twin)(x), model(x))
+    assert len(launches) == 6 and set(vars(twin.sized)) == set(vars(model.sized))
+
+
+@each_device
+def test_another_back_end_compiles_transposed_modules_whole(device, launches):
+    model = Decoder().to(device)
+    model.functional.bias = None
+    torch.compiler.reset()
+    compiled = torch.compile(patch(copy.deepcopy(model)), backend="aot_eager", fullgraph=True, dynamic=True)
+    for i, length in enumerate([6, 9]):
+        x = torch.randn(2, 4, length, device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert_close(gradients(compiled, x), gradients(model, x))
+    assert len(launches) == 2 * (4 + 3 + 4 + 3)  # results, and the gradients of inputs, filters and biases
+
+
+def test_a_transposed_modules_exceptions_and_refusals():
+    model, x = nn.ConvTranspose1d(4, 4, 3, 2), torch.randn(2, 4, 4)
+    patched = patch(copy.deepcopy(model))
+    for bad in (x[:, :3],), (x[0, 0],), (x.half(),), (x.numpy(),), (x, [99]):
+        with pytest.raises((RuntimeError, TypeError, ValueError)) as expected:
+            model(*bad)
+        with pytest.raises(expected.type) as actual:
+            patched(*bad)
+        assert str(actual.value) == str(expected.value)
+    assert report(patched) == {}
+    assert_close(torch.vmap(patched)(x), model(x))
+    assert "torch.func" in report(patched)[""]
 
 
 DISTRIBUTED = """
@@ -208,7 +245,7 @@ torch.manual_seed(0)
 model, x = torch.nn.Conv2d(4, 8, 3, padding=1), torch.randn(2, 2, 4, 7, 6)
 parallel = torch.nn.parallel.DistributedDataParallel(haloconv.torch.patch(copy.deepcopy(model)))
 result = parallel(x[rank])
-assert "haloconv" in result.grad_fn.name()
+assert "Haloconv" in result.grad_fn.name()
 result.square().mean().backward()
 model(x.flatten(0, 1)).square().mean().backward()
 torch.testing.assert_close([p.grad for p in parallel.parameters()], [p.grad for p in model.parameters()])
@@ -217,7 +254,7 @@ torch.distributed.destroy_process_group()
 
 
 def test_two_processes_average_their_gradients(tmp_path):
-    environment = {**ENVIRONMENT, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     commands = [[sys.executable, "-c", DISTRIBUTED, str(rank), str(tmp_path / "store")] for rank in range(2)]
     processes = [subprocess.Popen(command, env=environment) for command in commands]
     try:

@@ -1,12 +1,13 @@
 import json
 import warnings
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
 import torch
 
 import haloconv
-from haloconv import _backends, _cli, _functional, _planner, _winners
+from haloconv import _backends, _cli, _planner, _prepared, _winners
 
 X = np.random.default_rng(0).integers(-3, 4, (1, 24, 20, 20)).astype(np.float32)
 W = np.random.default_rng(1).integers(-3, 4, (40, 24, 3, 3)).astype(np.float32)
@@ -22,7 +23,7 @@ def path(tmp_path, monkeypatch):
     real = _winners.path_for
     monkeypatch.setattr(_winners, "path_for", lambda target: tmp_path / real(target).name)
     yield _winners.path_for(_backends.load("cpu").target(0))
-    _functional._calls.clear()
+    _prepared._calls.clear()
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_the_winner_is_stored_and_used_by_later_calls(path, last_wins):
     assert tuned != untuned
     assert chosen() == tuned
     assert (haloconv.conv2d(X, W, padding=1) == expected).all()
-    assert [call.choice for call in _functional._calls.values()] == [tuned]
+    assert [call.choice for call in _prepared._calls.values()] == [tuned]
     assert json.loads(path.read_text())["winners"][KEY]["settings"] == tuned.settings
 
 
@@ -64,8 +65,17 @@ def test_a_file_of_format_1_opens_even_with_settings_of_another_release(path):
     winner = {"kernel": "tiled", "settings": settings, "microseconds": 1.0}
     path.write_text(json.dumps({"format_version": 1, "device": "any", "winners": {KEY: winner}}))
     call = haloconv.plan(X, W, padding=1)._call
-    assert call.choice.settings == {"positions": [1, 1, 20, 20], "filters": 16}
+    assert call.choice.settings == {"positions": [1, 1, 20, 20], "filters": 16, "unfolds": ANY}  # the model decides it
     assert call.choice != _planner.ranked(call.backend, call.problem, call.target)[0]
+
+
+def test_every_candidate_is_found_again_by_its_settings(path):
+    call = haloconv.plan(X, W, padding=1)._call
+    choices = _planner.ranked(call.backend, call.problem, call.target)
+    assert {choice.tiling.unfolds for choice in choices} == {False, True}
+    for choice in choices:
+        _winners.record(call.problem, call.target, choice, 1e-6)
+        assert chosen() == choice
 
 
 def test_a_named_kernel_outranks_the_stored_winner(path):

@@ -2,7 +2,9 @@
 
 import dataclasses
 import gc
+import importlib.util
 import pickle
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -133,6 +135,13 @@ def test_software_is_never_picked_unasked(present, variable, wanted, found, monk
             adapter.find(wanted, "adapter")
 
 
+def test_triton_can_be_imported_after_the_adapters_are_found():
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton, which comes with PyTorch's CUDA builds")
+    script = "import haloconv; assert haloconv.vulkan.adapters(); import triton"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
 def test_a_missing_package_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "wgpu", None)
     with pytest.raises(RuntimeError, match="wgpu is missing: install haloconv with the extra vulkan"):
@@ -157,7 +166,16 @@ PAST_THE_LIMITS = {
 def test_problems_past_the_limits_are_split(place, kernel, name):
     case, runner = PAST_THE_LIMITS[name], place(binding_bytes=6000, grid_side=3, threads=64)
     split = pieces.Split(case.problem, runner.target, place is VulkanHost)
-    assert split.count > 1 and all(piece.staged_bytes <= split.staged_bytes <= 6000 for piece in split)
+    staged = [sum(piece.regions[name].staged_bytes for name in piece.staged) for piece in split]
+    assert split.count > 1 and max(staged) <= split.staged_bytes <= 6000
+    runner.check(case, runner.choices(case, kernel)[0], ["integers"])
+
+
+@pytest.mark.parametrize("limit", [6000, 2**27])
+@pytest.mark.parametrize("kernel", ["direct", "tiled"])
+def test_phases_start_within_their_buffers(kernel, limit):
+    case = replace(LARGE, operation="transposed", stride=2, sizes=(5, 7), groups=2, residual="output", mode="fp16")
+    runner = VulkanDevice(binding_bytes=limit)
     runner.check(case, runner.choices(case, kernel)[0], ["integers"])
 
 
@@ -224,7 +242,7 @@ def test_vectors_of_channels_need_terms_in_that_order():
 
 @pytest.mark.parametrize("command", ["bench", "check", "explain"])
 def test_the_command_line(command, capsys, monkeypatch):
-    monkeypatch.setattr("haloconv._bench.roofline.MATRIX_SIZE", {"cpu": 64, "cuda": 64})
+    monkeypatch.setattr("haloconv._bench.roofline.MATRIX_SIZE", 64)
     monkeypatch.setattr("haloconv._bench.roofline.COPY_BYTES", {"cpu": 4096, "cuda": 4096})
     with pytest.raises(SystemExit) as exit:
         _cli.main(

@@ -3,12 +3,26 @@
 import importlib as _importlib
 import types as _types
 
-from haloconv._functional import conv2d, plan, tune
-from haloconv._plan import PackedFilter, Plan
+from haloconv._call import PackedFilter
+from haloconv._convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from haloconv._functional import plan, tune
+from haloconv._plan import Plan
 from haloconv._prologue import Prologue
 
 __version__ = "0.1.0"
-__all__ = ["PackedFilter", "Plan", "Prologue", "conv2d", "plan", "tune"]
+__all__ = [
+    "PackedFilter",
+    "Plan",
+    "Prologue",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "plan",
+    "tune",
+]
 
 
 def __getattr__(name: str) -> _types.ModuleType:

@@ -9,8 +9,21 @@ from haloconv import _options
 from haloconv._arrays import Library, View
 from haloconv._errors import ArgumentError
 from haloconv._options import MAX_AXIS, Options
-from haloconv._problem import ITEM_BYTES, MAX_ALIGNMENT, PRECISIONS, DType, Operand, Precision, Problem
-from haloconv._strides import dense_strides, overlaps_itself
+from haloconv._problem import (
+    ITEM_BYTES,
+    MAX_ALIGNMENT,
+    PRECISIONS,
+    Axis,
+    DType,
+    FilterGradient,
+    Operand,
+    Precision,
+    Problem,
+    Transposed,
+)
+from haloconv._strides import dense_strides, overlaps_itself, telling_strides
+
+MAX_PHASES = 2**16  # of a transposed convolution. Each is planned and launched by itself, and so many plan in seconds.
 
 
 def _reorder(view: View, axes: tuple[int, ...]) -> View:
@@ -22,7 +35,7 @@ def _reorder(view: View, axes: tuple[int, ...]) -> View:
 
 
 def _operand(view: View) -> Operand:
-    strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    strides = telling_strides(view.shape, view.strides)
     return Operand(cast(DType, view.dtype), view.shape, strides, view.alignment)
 
 
@@ -47,7 +60,10 @@ def _check_dtypes_and_devices(views: Mapping[str, View]) -> None:
 def _check_shapes(views: Mapping[str, View], options: Options) -> None:
     input, weight, ndim = views["input"], views["weight"], options.rank + 2
     if len(input.shape) not in (ndim, ndim - 1):
-        raise ArgumentError(f"input has shape {input.shape}, but layout={options.layout!r} needs {ndim} axes, or no N")
+        raise ArgumentError(
+            f"input has shape {input.shape}, but with layout={options.layout!r} and weight of shape {weight.shape} "
+            f"it needs {ndim} axes, or no N"
+        )
     if len(weight.shape) != ndim:
         raise ArgumentError(
             f"weight has shape {weight.shape}, but filter_layout={options.filter_layout!r} needs {ndim} axes"
@@ -59,20 +75,37 @@ def _check_shapes(views: Mapping[str, View], options: Options) -> None:
             raise ArgumentError(f"{name} has shape {view.shape}, but an axis may have at most {MAX_AXIS} elements")
 
 
-def _check_channels(input: View, weight: View, views: Mapping[str, View], groups: int, options: Options) -> None:
-    filters, channels = weight.shape[:2]
+def _checked_filters(input: View, weight: View, views: Mapping[str, View], groups: int, options: Options) -> int:
+    """The output's channels."""
+    transposed = options.operation == "transposed"
+    whole, part = weight.shape[:2]  # of all groups, and of one
+    filters, channels = (part * groups, whole) if transposed else (whole, part * groups)
     if math.prod(weight.shape[2:]) > MAX_AXIS:
         raise ArgumentError(f"weight has {weight.shape[2:]} taps, but a filter may have at most {MAX_AXIS} in all")
-    if filters % groups:
-        raise ArgumentError(f"groups={groups} does not divide the {filters} output channels of weight")
-    if input.shape[1] != channels * groups:
+    if whole % groups:
+        kind = "input" if transposed else "output"
+        raise ArgumentError(f"groups={groups} does not divide the {whole} {kind} channels of weight")
+    if input.shape[1] != channels:
+        how = f"in filter_layout={options.filter_layout!r}"
         raise ArgumentError(
-            f"input has {input.shape[1]} channels in layout={options.layout!r}, but weight takes {channels * groups}: "
-            f"{channels} in filter_layout={options.filter_layout!r}, times groups={groups}"
+            f"input has {input.shape[1]} channels in layout={options.layout!r}, but weight takes {channels}"
+            + (f" {how}" if transposed else f": {part} {how}, times groups={groups}")
         )
     for name in "bias", "gain":
         if name in views and views[name].shape != (filters,):
             raise ArgumentError(f"{name} has shape {views[name].shape}, but weight has {filters} output channels")
+    return filters
+
+
+def _check_phases(axes: tuple[Axis, ...], has_residual: bool, options: Options) -> None:
+    """The phases that no tap reaches share one launch, unless there is a residual."""
+    phases = math.prod(min(axis.stride, max(axis.taps, axis.out_size * has_residual)) for axis in axes)
+    if phases > MAX_PHASES:
+        cause = "a residual" if has_residual else f"{tuple(axis.taps for axis in axes)} taps"
+        raise ArgumentError(
+            f"stride={options.stride!r} with {cause} makes {phases} phases, "
+            f"but a transposed convolution may have at most {MAX_PHASES}"
+        )
 
 
 def _per_channel(name: str, view: View | None, batch: int, channels: int) -> Operand | None:
@@ -90,8 +123,22 @@ def _precision(value: object, input: View, weight: View) -> Precision:
     return "fp32" if nothing_to_round else cast(Precision, precision)
 
 
+def _filter_gradient(library: Library, views: Mapping[str, View], options: Options) -> FilterGradient:
+    """The arrays must be those of a valid convolution, with the gradients for its output and its filter."""
+    roles = {"input": views["input"], "weight": views["out"], "residual": views["weight"]}
+    forward = describe(library, roles, options._replace(operation="convolution"))[0]
+    assert forward.residual is not None
+    if views["out"].dtype != views["input"].dtype or not forward.batch or options.padding_mode != "zeros":
+        raise ArgumentError("a filter's gradient needs the input's dtype, at least one sample, and zero padding")
+    operands = forward.input, forward.residual, forward.weight
+    return FilterGradient(forward.axes, *operands, groups=forward.groups, precision=forward.precision)
+
+
 def describe(library: Library, views: Mapping[str, View], options: Options) -> tuple[Problem, View]:
     """Returns the problem, and the result as the caller sees it. `views` has the arrays that were given, by name."""
+    if options.operation == "filter_gradient":
+        return _filter_gradient(library, views, options), views["out"]
+    options = _options.with_layouts(options)
     image_axes, filter_axes = _options.image_axes(options), _options.filter_axes(options)
     groups = _options.integer("groups", options.groups, 1)
     if options.batch_invariant not in (True, False):
@@ -99,10 +146,12 @@ def describe(library: Library, views: Mapping[str, View], options: Options) -> t
     _check_dtypes_and_devices(views)
     _check_shapes(views, options)
     input, weight = _reorder(views["input"], image_axes), _reorder(views["weight"], filter_axes)
-    _check_channels(input, weight, views, groups, options)
+    filters = _checked_filters(input, weight, views, groups, options)
     axes = _options.spatial_axes(options, input.shape[2:], weight.shape[2:])
+    if options.operation == "transposed":
+        _check_phases(axes, "residual" in views, options)
 
-    shape = (input.shape[0], weight.shape[0], *(axis.out_size for axis in axes))
+    shape = (input.shape[0], filters, *(axis.out_size for axis in axes))
     layout_order = tuple(image_axes.index(i) for i in range(len(shape)))
     strides = dense_strides(shape, library.output_order(input, weight, layout_order))
     shown = layout_order[len(shape) - len(views["input"].shape) :]
@@ -119,7 +168,7 @@ def describe(library: Library, views: Mapping[str, View], options: Options) -> t
     if "out" in views and output.size and overlaps_itself(output):
         raise ArgumentError(f"out overlaps itself: it has shape {result.shape} and strides {result.strides}")
 
-    problem = Problem(
+    problem = (Transposed if options.operation == "transposed" else Problem)(
         axes=axes,
         input=_operand(input),
         weight=_operand(weight),

@@ -1,9 +1,7 @@
 """The disk store for compiled kernels. It is disposable: any fault in it costs a recompile and nothing else."""
 
 import contextlib
-import hashlib
 import os
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +23,8 @@ def kernel_directory() -> Path:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Readers see the old file or the new one, never a part."""
+    import tempfile  # here, as is hashlib: the two would be a fifth of `import haloconv`
+
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     try:
@@ -38,6 +38,8 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The bytes stored under `key`, built and stored first if need be. `key` must hold all that they depend on."""
+    import hashlib
+
     global _warned
     name = hashlib.sha256(key.encode()).hexdigest()
     path = kernel_directory() / name

@@ -9,7 +9,7 @@ from haloconv import _backends, _planner
 from haloconv._arguments import describe
 from haloconv._arrays import Device, Library, View, common_library, library_of
 from haloconv._errors import ArgumentError
-from haloconv._options import KERNEL_VARIABLE, Options, kernel_from_environment, one_of
+from haloconv._options import KERNEL_VARIABLE, Options, kernel_from_environment, one_of, with_layouts
 from haloconv._problem import Problem
 from haloconv._prologue import Prologue
 from haloconv._strides import overlap
@@ -37,16 +37,19 @@ class PackedFilter:
 
 def identify(library: Library, arrays: Arrays) -> tuple[list[int], tuple[Hashable, ...]]:
     """The arrays' addresses, and a key that is equal wherever one Call serves."""
-    addresses = [0] * len(arrays)
-    keys: list[Hashable] = [None] * len(arrays)
-    for i, array in enumerate(arrays):
+    addresses: list[int] = []
+    keys: list[Hashable] = [library]
+    key: Hashable
+    for array in arrays:
         if array is None:
-            continue
-        if type(array) is PackedFilter:
-            addresses[i], keys[i] = array._address, (array._view, array._format)
+            address, key = 0, None
+        elif type(array) is PackedFilter:
+            address, key = array._address, (array._view, array._format)
         else:
-            addresses[i], keys[i] = library.identify(array)
-    return addresses, (library, *keys)
+            address, key = library.identify(array)
+        addresses.append(address)
+        keys.append(key)
+    return addresses, tuple(keys)
 
 
 def inspect(arrays: Arrays) -> tuple[Library, dict[str, View]]:
@@ -96,7 +99,7 @@ def _processor(requested: Any, input: View) -> Device:
 class Call:
     def __init__(self, arrays: Arrays, options: Options) -> None:
         self.library, self.views = inspect(arrays)
-        self.options = options
+        self.options = with_layouts(options)
         self.problem, self.result = describe(self.library, self.views, options)
         self.device = _processor(options.backend, self.views["input"])
         self.backend = _backends.load(self.device.kind)
@@ -139,7 +142,7 @@ class Call:
 
     @functools.cached_property
     def program(self) -> _backends.Program:
-        return self.backend.build(self.choice, self.device.ordinal)
+        return _planner.build(self.backend, self.choice, self.device.ordinal)
 
     def bytes_allocator(self, nbytes: int) -> Allocate:
         allocate = self.library.allocator("uint8", (nbytes,), (1,), self.result.device)
@@ -176,8 +179,7 @@ class Call:
                 raise ArgumentError(f"out overlaps {ARRAY_NAMES[i]}; it may share memory only by being the residual")
 
     def run(self, addresses: list[int], arrays: Arrays) -> Any:
-        if self.library.needs_gradient(arrays):
-            return self.library.run_with_gradient(self, addresses, arrays)
+        """It records no gradient: `_autograd.run` does."""
         input, weight, bias, residual, output, *more = addresses
         result = arrays[4]
         if result is None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import io
 import itertools
 import platform
 import statistics
@@ -20,7 +21,9 @@ from rich.text import Text
 import haloconv
 from haloconv import _backends, _cache, _planner, _tuner, _winners
 from haloconv._bench import case_files, report, runner, save, verify
-from haloconv._bench.cases import MODES, Mode
+from haloconv._bench.case_tables import ROW_FORM
+from haloconv._bench.cases import MODES, Case, Mode
+from haloconv._bench.jobs import Job, default_cases, list_jobs, require_room
 from haloconv._bench.machine import Machine, cuda_backend, find_device, open_machine, optional_module, vulkan_adapters
 from haloconv._bench.models import cases as model_cases
 from haloconv._bench.models import results as model_results
@@ -29,7 +32,7 @@ from haloconv._bench.roofline import measure_roofline
 from haloconv._bench.workload import Workload, compile_plans
 from haloconv._call import identify
 from haloconv._errors import ArgumentError, BackendError
-from haloconv._options import kernel_from_environment
+from haloconv._options import kernel_from_environment, one_of
 from haloconv._plan import explain_choice
 
 app = typer.Typer(
@@ -42,9 +45,7 @@ app = typer.Typer(
 _stdout = Console(markup=False, highlight=False, emoji=False)
 _stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-_CASES_HELP = (
-    f"Suites ({', '.join(case_files.SUITES)}), case files, - for standard input, or the numbers {case_files.ROW_FORM}."
-)
+_CASES_HELP = f"Suites ({', '.join(case_files.SUITES)}), case files, - for standard input, or the numbers {ROW_FORM}."
 _MODELS_HELP = f"Or whole models ({', '.join(model_cases.MODELS)}), as {model_cases.FORM}."
 Cases = Annotated[list[str], typer.Argument(help=_CASES_HELP, show_default=False)]
 ModeOption = Annotated[
@@ -87,17 +88,18 @@ def bench(
     With no CASES it runs a selection that takes about a minute.
     """
     if cases and any(case.startswith(model_cases.PREFIX) for case in cases):
-        _one_of("for models, --format", format, ("table",))
+        one_of("for models, --format", format, ("table",))
         _bench_models(cases, mode or [], device, against, output or [])
         return
-    as_ggml, outputs, modes = _one_of("--format", format, ("table", "ggml")) == "ggml", output or [], _modes(mode)
+    as_ggml, outputs, modes = one_of("--format", format, ("table", "ggml")) == "ggml", output or [], _modes(mode)
     loaded = case_files.load(cases or [], _warn)
-    save.validate_outputs(outputs, [*case_files.SUITES.values(), *_input_paths(cases or [])])
+    save.validate_outputs(outputs, [*case_files.SUITE_FILES.values(), *_input_paths(cases or [])])
     machine = open_machine(device, _warn)
     contenders = _contenders(against or (["none"] if as_ggml and not outputs else None), machine)
-    loaded = loaded or (case_files.suite("ggml") if as_ggml else runner.default_cases(machine))
-    jobs = runner.list_jobs(loaded, modes, MODES["fp32"] if as_ggml else _default_mode(machine.processor.kind))
-    runner.require_room(jobs, machine)
+    loaded = loaded or (case_files.suite("ggml") if as_ggml else default_cases(machine))
+    kind = machine.processor.kind
+    jobs = list_jobs(loaded, modes, MODES["fp32"] if as_ggml else _default_mode(kind), kind, _warn)
+    require_room(jobs, machine)
     if as_ggml:
         for job in jobs:
             report.ggml_call(*job)  # raises now, not after the timing
@@ -107,7 +109,7 @@ def bench(
     (_stderr if as_ggml else _stdout).print(report.preamble(run))
     with _progress() as progress:
         task = progress.add_task("Timing", total=len(jobs))
-        for _, grouped in itertools.groupby(jobs, key=lambda job: (job[0].suite, job[1])):
+        for _, grouped in itertools.groupby(jobs, key=lambda job: (job[0].suite, job[0].op, job[1])):
             group = list(grouped)
             if not as_ggml:
                 _show(progress, report.heading(*group[0]))
@@ -133,7 +135,7 @@ def _bench_models(
     for path in outputs:
         if path.suffix.lower() not in save.DATA_SUFFIXES:
             raise ArgumentError(f"for models, --output {path} must end in {' or '.join(save.DATA_SUFFIXES)}")
-    save.validate_outputs(outputs, list(case_files.SUITES.values()))
+    save.validate_outputs(outputs, list(case_files.SUITE_FILES.values()))
     machine = open_machine(device, _warn)
     if machine.adapter is not None:
         raise ArgumentError(f"for models, --device {device} must be cpu or cuda, where PyTorch runs")
@@ -169,10 +171,10 @@ def check(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) ->
     failures = 0
     for case, job_mode in jobs:
         workload = Workload.random(case, job_mode, machine)
-        fault = verify.check(workload, machine.from_haloconv(workload.conv2d()()))
+        fault = verify.check(workload, machine.from_haloconv(workload.call()()))
         failures += fault is not None
         verdict = Text(f"Failed: {fault}", "red") if fault else Text("Passed", "green")
-        label = f"{report.printable(case.label)}, {job_mode.name}, {machine.processor}: "
+        label = f"{_title(case, job_mode)}, {machine.processor}: "
         _stdout.print(Text(label).append(verdict), soft_wrap=True)
     if len(jobs) > 1:
         _stdout.print(f"Failed {failures} of {len(jobs)}" if failures else f"Passed all {len(jobs)}")
@@ -187,10 +189,10 @@ def tune(cases: Cases, mode: ModeOption = None, device: DeviceOption = None) -> 
     for case, job_mode in jobs:
         workload = Workload.random(case, job_mode, machine)
         call = workload.plan()._call
-        outcome = _tuner.tune(call, identify(call.library, (*workload.ours, None, None, None))[0])
+        outcome = _tuner.tune(call, identify(call.library, workload.arrays)[0])
         gains.append(outcome.untuned_seconds / outcome.seconds)
         _stdout.print(
-            f"{report.printable(case.label)}, {job_mode.name}: {outcome.untuned_seconds * 1e6:.1f} us untuned, "
+            f"{_title(case, job_mode)}: {outcome.untuned_seconds * 1e6:.1f} us untuned, "
             f"{outcome.seconds * 1e6:.1f} us with {outcome.winner.kernel}, the best of {outcome.candidates}",
             soft_wrap=True,
         )
@@ -216,14 +218,14 @@ def explain(
     elif device is None:
         from haloconv._backends.cuda.target import CARDS
 
-        kind, target = "cuda", CARDS[_one_of("--card", card.lower(), tuple(CARDS))]
+        kind, target = "cuda", CARDS[one_of("--card", card.lower(), tuple(CARDS))]
     else:
         raise ArgumentError(f"--card {card} and --device {device} both say what to plan for; give one of them")
     kernel = kernel_from_environment()
-    for index, (case, job_mode) in enumerate(runner.list_jobs(loaded, modes, _default_mode(kind))):
+    for index, (case, job_mode) in enumerate(list_jobs(loaded, modes, _default_mode(kind), kind, _warn)):
         choice = _planner.choose(_backends.load(kind), case.problem(job_mode), target, kernel)
         scratch_bytes = _backends.workspace_offset(choice) + choice.workspace_bytes
-        _stdout.print("\n" * (index > 0) + f"{report.printable(case.label)}, {job_mode.name}", style="bold")
+        _stdout.print("\n" * (index > 0) + _title(case, job_mode), style="bold")
         _stdout.print(explain_choice(kind, target, choice, scratch_bytes), soft_wrap=True)
 
 
@@ -251,6 +253,8 @@ def info() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command, and turns what a user can put right into one line and exit status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack the letters of a user's names
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(args=arguments, prog_name="haloconv")
     except _foreseen_errors() as error:
@@ -267,16 +271,14 @@ def _warn(message: str) -> None:
     _stderr.print(Text("note: ", "yellow").append(report.printable(message)), soft_wrap=True)
 
 
-def _one_of(option: str, value: str, allowed: Sequence[str]) -> str:
-    if value not in allowed:
-        raise ArgumentError(f"{option} {value!r} is not one of {', '.join(allowed)}")
-    return value
+def _title(case: Case, mode: Mode) -> str:
+    return report.titled(case.label, case.op, mode.name)
 
 
 def _names(option: str, values: Sequence[str], allowed: Sequence[str]) -> list[str]:
     """From an option that may be repeated, and may hold a list."""
     names = (name.strip().lower() for value in values for name in value.split(","))
-    return list(dict.fromkeys(_one_of(option, name, allowed) for name in names))
+    return list(dict.fromkeys(one_of(option, name, allowed) for name in names))
 
 
 def _modes(values: Sequence[str] | None) -> list[Mode]:
@@ -288,11 +290,11 @@ def _default_mode(device_kind: str) -> Mode:
     return MODES["fp16" if device_kind == "cuda" else "fp32"]
 
 
-def _open_jobs(cases: list[str], mode: list[str] | None, device: str | None) -> tuple[Machine, list[runner.Job]]:
+def _open_jobs(cases: list[str], mode: list[str] | None, device: str | None) -> tuple[Machine, list[Job]]:
     modes, loaded = _modes(mode), case_files.load(cases, _warn)
     machine = open_machine(device, _warn)
-    jobs = runner.list_jobs(loaded, modes, _default_mode(machine.processor.kind))
-    runner.require_room(jobs, machine)
+    jobs = list_jobs(loaded, modes, _default_mode(machine.processor.kind), machine.processor.kind, _warn)
+    require_room(jobs, machine)
     return machine, jobs
 
 
@@ -327,7 +329,7 @@ def _show(progress: Progress, text: Text) -> None:
     progress.refresh()
 
 
-def _compile_ahead(jobs: Sequence[runner.Job], machine: Machine, contenders: Sequence[str]) -> None:
+def _compile_ahead(jobs: Sequence[Job], machine: Machine, contenders: Sequence[str]) -> None:
     """Planning everything first also finds a layer that the chosen kernel refuses before any time is spent."""
     plans = list(runner.plans(jobs, machine, contenders))
     if machine.processor.kind == "cuda":
@@ -346,8 +348,7 @@ def _exit_if_wrong(results: Sequence[Result]) -> None:
     wrong = [result for result in results if result.is_wrong]
     for result in wrong:
         entry = next(entry for entry in result.entries if entry.fault and entry.role != "peer")
-        label = report.printable(result.case.label)
-        _stderr.print(f"Failed: {entry.name} on {label}, {result.mode.name}: {entry.fault}", soft_wrap=True)
+        _stderr.print(f"Failed: {entry.name} on {_title(result.case, result.mode)}: {entry.fault}", soft_wrap=True)
     raise typer.Exit(1 if wrong else 0)
 
 

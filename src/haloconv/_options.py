@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from haloconv._errors import ArgumentError
-from haloconv._problem import ACTIVATIONS, PADDING_MODES, Activation, Axis
+from haloconv._problem import ACTIVATIONS, PADDING_MODES, Activation, Axis, TransposedAxis
 
 KERNEL_VARIABLE = "HALOCONV_KERNEL"
 MAX_AXIS = 2**31 - 2**16  # coordinates are 32-bit in the kernels, with room for a tile's overhang
@@ -32,13 +32,15 @@ class Options(NamedTuple):
     dilation: Any = 1
     groups: Any = 1
     padding_mode: Any = "zeros"
-    layout: Any = "NCHW"
-    filter_layout: Any = "OIHW"
+    layout: Any = None  # channels first, as is filter_layout
+    filter_layout: Any = None
     precision: Any = None
     activation: Any = None
     batch_invariant: Any = False
     backend: Any = None
     kernel: Any = None
+    operation: str = "convolution"  # or "transposed", or "filter_gradient"
+    output_padding: Any = 0
     input_activation: Any = None
     upsample: Any = 1
     wants_moments: bool = False
@@ -71,7 +73,8 @@ def integer(name: str, value: Any, least: int, given: Any = None) -> int:
 def _for_each_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     values = value if isinstance(value, tuple) else (value,)
     if len(values) not in (1, rank):
-        raise ArgumentError(f"{name}={value!r} must be one value, or one for each of the {rank} spatial axes")
+        hint = f"; for one axis's two sides, write ({value!r},)" * ((name, rank, len(values)) == ("padding", 1, 2))
+        raise ArgumentError(f"{name}={value!r} must be one value, or one for each of the {rank} spatial axes{hint}")
     return values * (rank // len(values))
 
 
@@ -92,6 +95,34 @@ def _paddings(padding: Any, windows: list[int], strides: list[int]) -> list[tupl
     return [(integer("padding", before, 0, padding), integer("padding", after, 0, padding)) for before, after in pairs]
 
 
+def _transposed_axes(
+    options: Options, sizes: Sequence[int], taps: Sequence[int], strides: list[int], dilations: list[int]
+) -> tuple[Axis, ...]:
+    if options.padding_mode != "zeros":
+        raise ArgumentError(f"padding_mode={options.padding_mode!r}, but a transposed convolution takes only 'zeros'")
+    if options.upsample != 1:
+        raise ArgumentError(f"prologue.upsample={options.upsample!r}, but a transposed convolution takes only 1")
+    if isinstance(options.padding, str):
+        raise ArgumentError(f"padding={options.padding!r}, but a transposed convolution takes only numbers")
+    paddings, given = _paddings(options.padding, list(taps), strides), options.output_padding
+    extras = [integer("output_padding", part, 0, given) for part in _for_each_axis("output_padding", given, len(sizes))]
+    if any(extra >= max(steps) for extra, *steps in zip(extras, strides, dilations, strict=True)):
+        raise ArgumentError(
+            f"output_padding={given!r} must be less than stride={options.stride!r} or dilation={options.dilation!r}"
+        )
+    parts = zip(sizes, taps, strides, dilations, paddings, extras, strict=True)
+    axes = tuple(
+        TransposedAxis(size, count, stride, dilation, before, after - extra)
+        for size, count, stride, dilation, (before, after), extra in parts
+    )
+    if not all(1 <= axis.out_size <= MAX_AXIS - axis.window for axis in axes):
+        raise ArgumentError(
+            f"input has {tuple(sizes)} pixels, which stride={options.stride!r} and padding={options.padding!r} make "
+            f"{tuple(axis.out_size for axis in axes)}; with the filter's reach, an axis has from 1 to {MAX_AXIS}"
+        )
+    return axes
+
+
 def spatial_axes(options: Options, sizes: tuple[int, ...], taps: tuple[int, ...]) -> tuple[Axis, ...]:
     rank, upsample = options.rank, integer("prologue.upsample", options.upsample, 1)
     if upsample > 2:
@@ -99,6 +130,10 @@ def spatial_axes(options: Options, sizes: tuple[int, ...], taps: tuple[int, ...]
     sizes = tuple(size * upsample for size in sizes)
     strides, dilations = _integers("stride", options.stride, rank), _integers("dilation", options.dilation, rank)
     windows = [(count - 1) * dilation + 1 for count, dilation in zip(taps, dilations, strict=True)]
+    if options.operation == "transposed":
+        return _transposed_axes(options, sizes, taps, strides, dilations)
+    if any(part != 0 for part in _for_each_axis("output_padding", options.output_padding, rank)):
+        raise ArgumentError(f"output_padding={options.output_padding!r} is for transposed convolution alone")
     paddings = _paddings(options.padding, windows, strides)
     modes = [
         one_of("padding_mode", mode, PADDING_MODES)
@@ -146,15 +181,29 @@ def activation(value: Any, name: str = "activation") -> Activation | None:
     raise ArgumentError(f"{name}={value!r} is not None, {names} or ('leaky_relu', slope)")
 
 
+def _layouts(options: Options) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that an image may have, and a filter. The first is the default, and the order of a Problem's axes."""
+    spatial = "DHW"[-options.rank :]
+    filters = ("IO{}", "I{}O", "{}OI", "{}IO") if options.operation == "transposed" else ("OI{}", "O{}I", "{}IO")
+    return (f"NC{spatial}", f"N{spatial}C"), tuple(layout.format(spatial) for layout in filters)
+
+
+def with_layouts(options: Options) -> Options:
+    """With the defaults spelt out, as `image_axes` and `filter_axes` need them."""
+    (image, *_), (filter, *_) = _layouts(options)
+    return options._replace(
+        layout=image if options.layout is None else options.layout,
+        filter_layout=filter if options.filter_layout is None else options.filter_layout,
+    )
+
+
 def image_axes(options: Options) -> tuple[int, ...]:
     """Where N, C and each spatial axis are in the caller's input and output."""
-    spatial = "DHW"[-options.rank :]
-    layout = one_of("layout", options.layout, (f"NC{spatial}", f"N{spatial}C"))
-    return tuple(map(layout.index, f"NC{spatial}"))
+    allowed = _layouts(options)[0]
+    return tuple(map(one_of("layout", options.layout, allowed).index, allowed[0]))
 
 
 def filter_axes(options: Options) -> tuple[int, ...]:
-    """Where K, C and each spatial axis are in the caller's filter."""
-    spatial = "DHW"[-options.rank :]
-    layout = one_of("filter_layout", options.filter_layout, (f"OI{spatial}", f"O{spatial}I", f"{spatial}IO"))
-    return tuple(map(layout.index, f"OI{spatial}"))
+    """Where each axis of a Problem's weight is in the caller's filter."""
+    allowed = _layouts(options)[1]
+    return tuple(map(one_of("filter_layout", options.filter_layout, allowed).index, allowed[0]))

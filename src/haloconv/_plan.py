@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+from haloconv import _autograd
 from haloconv._arrays import View, common_library
 from haloconv._backends import Choice
 from haloconv._call import Arrays, Call, PackedFilter, find, identify, inspect, prologue_parts
@@ -10,21 +11,23 @@ from haloconv._errors import ArgumentError
 from haloconv._options import Options, hashable
 from haloconv._problem import MAX_ALIGNMENT
 from haloconv._prologue import Prologue
+from haloconv._strides import telling_strides
 
-__all__ = ["PackedFilter", "Plan"]
+_MAX_VARIANTS = 64  # `out` and `residual` may have any strides, so there is no end to them
 
 
 def _geometry(view: View) -> dict[str, object]:
-    strides = tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    strides = telling_strides(view.shape, view.strides)
     return {"dtype": view.dtype, "shape": view.shape, "device": str(view.device), "strides": strides}
 
 
 def explain_choice(backend_name: str, target: object, choice: Choice, scratch_bytes: int) -> str:
+    told = choice.explain()
     lines = {
         "backend": f"{backend_name} ({target})",
         "kernel": choice.kernel,
-        **choice.explain(),
-        "filter": f"packed as {choice.packing}" if choice.packing else "read in place",
+        **told,
+        "filter": told.get("filter") or (f"packed as {choice.packing}" if choice.packing else "read in place"),
         "scratch": f"{scratch_bytes} bytes",
         "estimate": f"{choice.seconds * 1e6:.1f} us",
     }
@@ -63,8 +66,10 @@ class Plan:
             self._check_fit("weight", views["weight"], packed=isinstance(weight, PackedFilter))
             addresses, key = identify(library, arrays)
             call = self._variants.get((key, None)) or Call(arrays, options)
+            if len(self._variants) >= _MAX_VARIANTS:
+                self._variants.clear()  # one step, and so safe among threads; those in use come back
             self._variants[key, None] = call
-        return call.run(addresses, arrays)
+        return _autograd.run(call, addresses, arrays)
 
     def _check_fit(self, name: str, view: View, packed: bool = False) -> None:
         planned = _geometry(self._call.views[name])

@@ -4,7 +4,9 @@ Letters follow cuDNN: input N C H W, filter K C R S, output N K P Q. Whatever la
 strides here are in that order. `_arguments.py` builds a Problem and validates it; back ends can trust one.
 """
 
+import ctypes
 import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -54,7 +56,18 @@ class Axis:
 
     @property
     def is_identity(self) -> bool:
-        return self.taps == self.stride == self.upsample == 1 and self.padded_size == self.size
+        return self.taps == self.stride == self.upsample == 1 and self.pad_before == self.pad_after == 0
+
+
+class TransposedAxis(Axis):
+    """Input `i` and tap `t` add to output `i * stride + t * dilation - pad_before`.
+
+    Its padding is cut off the output. `pad_after` is less by PyTorch's `output_padding`, and so may be negative.
+    """
+
+    @property
+    def out_size(self) -> int:
+        return (self.size - 1) * self.stride + self.window - self.pad_before - self.pad_after
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,15 @@ class Activation:
     slope: float = 0.0  # of leaky_relu
 
 
+def float_bits(value: float) -> int:
+    """Of the nearest float32, as kernels get a number among their integers."""
+    return int.from_bytes(bytes(ctypes.c_float(value)), sys.byteorder)
+
+
+def slope_bits(activation: Activation | None) -> int:
+    return float_bits(activation.slope if activation else 0)
+
+
 @dataclass(frozen=True)
 class Problem:
     """output = activation(convolution(x, weight) * gain + bias + residual), summed in float32 and rounded once.
@@ -109,6 +131,10 @@ class Problem:
     input_activation: Activation | None = None
     gain: Operand | None = None  # [K] float32; what an inference BatchNorm multiplies by
     wants_moments: bool = False  # a normalisation follows, so a kernel that can gather the output's moments should
+    # For the problems that others are restated as, in `_phases.py` and by `FilterGradient.as_convolution`:
+    multiplies: bool = True  # if not, every sum is zero, and input and weight only stand in
+    weight_gap: int = 0  # elements by which each group's filters start later than their stride says
+    input_gap: int = 0  # the same for its input channels; only the CPU back end takes one
 
     @property
     def transforms_input(self) -> bool:
@@ -169,3 +195,61 @@ class Problem:
     def with_batch(self, batch: int) -> "Problem":
         resized: dict[str, Any] = {name: replace(a, shape=(batch, *a.shape[1:])) for name, a in self.batched.items()}
         return replace(self, **resized)
+
+
+class Transposed(Problem):
+    """A transposed convolution. Its axes are TransposedAxis, and its weight is [C, K / groups, *taps]."""
+
+    @property
+    def in_channels(self) -> int:
+        return self.weight.shape[0] // self.groups
+
+    @property
+    def out_channels(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.input.size * self.out_channels * self.taps
+
+
+class FilterGradient(Problem):
+    """Its `weight` is the gradient of a convolution's output, and its `output` becomes that of the filter.
+
+    The axes and the input are the convolution's. It has only zero padding, no prologue and no epilogue.
+    """
+
+    @property
+    def forward(self) -> Problem:
+        """The convolution, with the gradients in the places of its filter and its output."""
+        return Problem(self.axes, self.input, self.output, self.weight, groups=self.groups, precision=self.precision)
+
+    @property
+    def as_convolution(self) -> Problem:
+        """The same sums, with the samples as channels and the output's gradient as a filter."""
+
+        def swapped(operand: Operand, count: int) -> Operand:
+            (first, _, *sizes), (outer, inner, *strides) = operand.shape, operand.strides
+            return replace(operand, shape=(count, first, *sizes), strides=(inner * (count > 1), outer, *strides))
+
+        channels, input = self.output.shape[1], swapped(self.input, self.output.shape[1])
+        axes = []
+        for axis in self.axes:
+            span = (axis.out_size - 1) * axis.stride + axis.window - axis.pad_before
+            axes.append(Axis(axis.size, axis.out_size, axis.dilation, axis.stride, axis.pad_before, span - axis.size))
+        return Problem(
+            tuple(axes),
+            replace(input, shape=(channels, self.groups * self.batch, *input.shape[2:])),
+            swapped(self.weight, self.weight.shape[1]),
+            swapped(self.output, channels),
+            groups=self.groups,
+            input_gap=channels * self.input.strides[1] - self.batch * self.input.strides[0],
+        )
+
+    @property
+    def terms(self) -> int:
+        return self.forward.pixels
+
+    def with_batch(self, batch: int) -> "Problem":
+        input, weight = (replace(a, shape=(batch, *a.shape[1:])) for a in (self.input, self.weight))
+        return replace(self, input=input, weight=weight)

@@ -2,37 +2,77 @@
 
 import itertools
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from haloconv._problem import Activation, Axis, Problem
+from haloconv._problem import Activation, Axis, FilterGradient, Problem, Transposed
 
 _NUMPY_PADDING: dict[str, Any] = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 _ROUNDOFF = {"float32": 2.0**-24, "tf32": 2.0**-11, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _SMALLEST = {"float32": 2.0**-149, "float16": 2.0**-24, "bfloat16": 2.0**-133}
 
 
-def convolve(input: np.ndarray, weight: np.ndarray, axes: tuple[Axis, ...], groups: int = 1) -> np.ndarray:
-    """The bare sums: one matrix product for each tap."""
+def _padded(input: np.ndarray, axes: tuple[Axis, ...]) -> np.ndarray:
     padded = np.asarray(input, np.float64)
     for i, axis in enumerate(axes, start=2):
         padded = padded.repeat(axis.upsample, i)
         widths = [(axis.pad_before, axis.pad_after) if j == i else (0, 0) for j in range(padded.ndim)]
         padded = np.pad(padded, widths, _NUMPY_PADDING[axis.mode])
-    batch, (filters, channels) = len(padded), weight.shape[:2]
-    sizes = [axis.out_size for axis in axes]
-    sums = np.zeros((batch, groups, filters // groups, math.prod(sizes)))
-    tap: Any
+    return padded
+
+
+def _windows(axes: tuple[Axis, ...], counts: Sequence[int]) -> Iterator[tuple[Any, Any]]:
+    """Each tap's index in a filter, and that of the pixels under it as the filter takes so many strides."""
     for tap in itertools.product(*(range(axis.taps) for axis in axes)):
-        window: Any = [
-            slice(t * axis.dilation, t * axis.dilation + (axis.out_size - 1) * axis.stride + 1, axis.stride)
-            for t, axis in zip(tap, axes, strict=True)
-        ]
-        pixels = padded[(..., *window)].reshape(batch, groups, channels, sums.shape[-1])
+        parts = zip(tap, axes, counts, strict=True)
+        yield (
+            (..., *tap),
+            (..., *(slice(t * a.dilation, t * a.dilation + (n - 1) * a.stride + 1, a.stride) for t, a, n in parts)),
+        )
+
+
+def convolve(input: np.ndarray, weight: np.ndarray, axes: tuple[Axis, ...], groups: int = 1) -> np.ndarray:
+    """The bare sums: one matrix product for each tap."""
+    padded, sizes = _padded(input, axes), [axis.out_size for axis in axes]
+    batch, (filters, channels) = len(padded), weight.shape[:2]
+    sums = np.zeros((batch, groups, filters // groups, math.prod(sizes)))
+    for tap, window in _windows(axes, sizes):
+        pixels = padded[window].reshape(batch, groups, channels, sums.shape[-1])
         with np.errstate(invalid="ignore"):
-            sums += np.asarray(weight[(..., *tap)], np.float64).reshape(groups, -1, channels) @ pixels
+            sums += np.asarray(weight[tap], np.float64).reshape(groups, -1, channels) @ pixels
     return sums.reshape(batch, filters, *sizes)
+
+
+def convolve_transposed(input: np.ndarray, weight: np.ndarray, axes: tuple[Axis, ...], groups: int = 1) -> np.ndarray:
+    """Each tap adds the whole input to its place in the output. What no input reaches stays zero."""
+    batch, filters = len(input), groups * weight.shape[1]
+    sums = np.zeros((batch, filters, *(a.pad_before + a.out_size + max(a.pad_after, 0) for a in axes)))
+    pixels = np.asarray(input, np.float64).reshape(batch, groups, len(weight) // groups, math.prod(input.shape[2:]))
+    for tap, window in _windows(axes, input.shape[2:]):
+        matrices = np.asarray(weight[tap], np.float64).reshape(groups, -1, weight.shape[1]).swapaxes(1, 2)
+        with np.errstate(invalid="ignore"):
+            sums[window] += (matrices @ pixels).reshape(batch, filters, *input.shape[2:])
+    kept: Any = [slice(axis.pad_before, axis.pad_before + axis.out_size) for axis in axes]
+    return sums[(..., *kept)]
+
+
+def filter_gradient(input: np.ndarray, gradient: np.ndarray, axes: tuple[Axis, ...], groups: int = 1) -> np.ndarray:
+    def by_group(image: np.ndarray) -> np.ndarray:
+        return np.asarray(image, np.float64).swapaxes(0, 1).reshape(groups, image.shape[1] // groups, -1)
+
+    padded, rows = _padded(input, axes), by_group(gradient)
+    sums = np.empty((gradient.shape[1], input.shape[1] // groups, *(axis.taps for axis in axes)))
+    for tap, window in _windows(axes, gradient.shape[2:]):
+        with np.errstate(invalid="ignore"):
+            sums[tap] = (rows @ by_group(padded[window]).swapaxes(1, 2)).reshape(sums.shape[:2])
+    return sums
+
+
+def sums_of(problem: Problem, input: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    operations = {Problem: convolve, Transposed: convolve_transposed, FilterGradient: filter_gradient}
+    return operations[type(problem)](input, weight, problem.axes, problem.groups)
 
 
 def activate(x: np.ndarray, activation: Activation | None) -> np.ndarray:
@@ -98,10 +138,8 @@ def evaluate(
     size = np.maximum(
         abs(input), abs(scaled) + abs(by_channel(shift, 0))
     )  # where the prologue cancels, its errors stay
-    total = convolve(input, weight, problem.axes, problem.groups) * by_channel(gain, 1)
-    magnitude = np.sqrt(convolve(size**2, weight**2, problem.axes, problem.groups)) * abs(by_channel(gain, 1)) + abs(
-        total
-    )
+    total = sums_of(problem, input, weight) * by_channel(gain, 1)
+    magnitude = np.sqrt(sums_of(problem, size**2, weight**2)) * abs(by_channel(gain, 1)) + abs(total)
     for addend in by_channel(bias, 0), 0 if residual is None else np.asarray(residual, np.float64):
         total, magnitude = total + addend, magnitude + abs(addend)
     expected = activate(total, problem.activation)

@@ -17,6 +17,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
     return tuple(strides)
 
 
+def telling_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """With 0 along axes of one element, as an Operand has them."""
+    return tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+
+
 def memory_order(shape: Sequence[int], strides: Sequence[int], default: Sequence[int]) -> tuple[int, ...]:
     """Axes from the outermost to the innermost. Those whose stride says nothing keep their place in `default`."""
     telling = [axis for axis in default if shape[axis] > 1 and strides[axis] != 0]
@@ -70,3 +75,15 @@ def overlaps_itself(operand: Operand) -> bool:
             if overlap(first, 0, later, strides[0] * operand.item_bytes):
                 return True
     return False
+
+
+def widest_run(operand: Operand, axis: int, most: int = 8, length: int | None = None) -> int:
+    """The elements along an axis that one aligned access may take. `length` is that of a part, such as a group."""
+    axis %= len(operand.shape)
+    if operand.strides[axis] != 1:
+        return 1
+    others = (stride for i, stride in enumerate(operand.strides) if i != axis)
+    bits = most | operand.alignment // operand.item_bytes | (length or operand.shape[axis])
+    for stride in others:
+        bits |= stride
+    return bits & -bits

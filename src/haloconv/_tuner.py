@@ -10,7 +10,6 @@ from haloconv._backends import Choice, Program, workspace_offset
 from haloconv._call import Call
 from haloconv._problem import MAX_ALIGNMENT, round_up
 
-_MOST_CANDIDATES = 16
 _MOST_OF_A_FAMILY = 8  # the model errs most between families, so several get their turn
 _SLACK = 2  # it is not wrong by more than this factor
 _NOISE = 1.02  # the model's own choice stands unless another is faster by more
@@ -31,14 +30,14 @@ def _promising(ranked: list[Choice]) -> list[Choice]:
         seen[choice.kernel] += 1
         if seen[choice.kernel] <= _MOST_OF_A_FAMILY and choice.seconds <= _SLACK * ranked[0].seconds:
             turns.append((seen[choice.kernel] > 2, choice))
-    return [choice for _, choice in sorted(turns, key=lambda turn: turn[0])][:_MOST_CANDIDATES]
+    return [choice for _, choice in sorted(turns, key=lambda turn: turn[0])][: _planner.MOST_TUNED]
 
 
 def measure(call: Call, addresses: list[int], choices: list[Choice]) -> list[float]:
     """Each choice's seconds. Results go to memory of its own, so none of the caller's arrays is written."""
     problem, ordinal = call.problem, call.device.ordinal
     with ThreadPoolExecutor() as pool:
-        programs = list(pool.map(lambda choice: call.backend.build(choice, ordinal), choices))
+        programs = list(pool.map(lambda choice: _planner.build(call.backend, choice, ordinal), choices))
 
     first, last = problem.output.extent
     _result, output = call.bytes_allocator(last - first + 2 * MAX_ALIGNMENT)()
@@ -63,5 +62,5 @@ def tune(call: Call, addresses: list[int]) -> Outcome:
     choices = _promising(_planner.ranked(call.backend, call.problem, call.target, call.options.kernel))
     seconds = measure(call, addresses, choices)
     best = min(range(len(choices)), key=lambda i: seconds[i] * (_NOISE if i else 1))
-    _winners.record(call.problem, call.target, choices[best], seconds[best])
+    _winners.record(call.problem, call.target, choices[best], seconds[best], call.options.kernel)
     return Outcome(choices[best], seconds[best], seconds[0], len(choices))

@@ -5,6 +5,7 @@ Unlike compiled kernels these cost the user time to make, so the format has a ve
 
 import functools
 import json
+import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 from haloconv import _cache
 from haloconv._backends import Choice
 from haloconv._errors import BackendError
-from haloconv._problem import Operand, Problem
+from haloconv._problem import FilterGradient, Operand, Problem, Transposed
 
 FORMAT_VERSION = 1
 
@@ -27,8 +28,11 @@ def _describe(name: str, operand: Operand) -> str:
     return f"{name}={operand.dtype}{list(operand.shape)}/{list(operand.strides)}@{operand.alignment}".replace(" ", "")
 
 
-def key_for(problem: Problem) -> str:
-    """Part of the format. It leaves out the bias and the activation, which cost every kernel the same."""
+def key_for(problem: Problem, kernel: str | None = None) -> str:
+    """Part of the format. It leaves out the bias and the activation, which cost every kernel the same.
+
+    The winner within one family, `kernel`, has a key of its own, so that it does not displace the overall one.
+    """
     arrays = {"input": problem.input, "weight": problem.weight, "residual": problem.residual, "output": problem.output}
     axes = (f"{a.stride}:{a.dilation}:{a.pad_before}:{a.pad_after}:{a.mode}" for a in problem.axes)
     return " ".join(
@@ -39,6 +43,9 @@ def key_for(problem: Problem) -> str:
             *["prologue"] * problem.transforms_input,
             *["upsample"] * problem.upsamples,
             *["moments"] * problem.wants_moments,
+            *["transposed"] * isinstance(problem, Transposed),
+            *["filter_gradient"] * isinstance(problem, FilterGradient),
+            *[f"kernel={kernel}"] * (kernel is not None),
         ]
     )
 
@@ -61,6 +68,8 @@ def read(path: Path) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=16)
 def _winners(path: Path) -> Mapping[str, Any]:
+    if not os.path.exists(path):  # or its folder is shut, of which storing a kernel warns
+        return {}
     try:
         return dict(read(path)["winners"])
     except BackendError as error:
@@ -68,19 +77,25 @@ def _winners(path: Path) -> Mapping[str, Any]:
         return {}
 
 
-def record(problem: Problem, target: object, choice: Choice, seconds: float) -> None:
+def record(problem: Problem, target: object, choice: Choice, seconds: float, kernel: str | None = None) -> None:
     path = path_for(target)
     document = read(path)  # afresh, to keep what other processes have added
     document["device"] = str(target)
     winner = {"kernel": choice.kernel, "settings": choice.settings, "microseconds": round(seconds * 1e6, 3)}
-    document["winners"][key_for(problem)] = winner
-    _cache.write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
+    document["winners"][key_for(problem, kernel)] = winner
+    try:
+        _cache.write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
+    except OSError as error:
+        raise BackendError(
+            f"cannot write the tuning file {path} ({error}); set HALOCONV_CACHE_DIR to another folder"
+        ) from error
     _winners.cache_clear()
 
 
-def find(problem: Problem, target: object, choices: Sequence[Choice]) -> Choice | None:
+def find(problem: Problem, target: object, choices: Sequence[Choice], kernel: str | None = None) -> Choice | None:
     """The stored winner among `choices`. Where another release's settings fit none exactly, the most alike."""
-    if (winner := _winners(path_for(target)).get(key_for(problem))) is None:
+    winners = _winners(path_for(target))
+    if (winner := winners.get(key_for(problem, kernel)) or winners.get(key_for(problem))) is None:
         return None
 
     def likeness(choice: Choice) -> int:

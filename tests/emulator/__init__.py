@@ -46,7 +46,7 @@ def _check_limits(launch: Launch, target: Target, pointers: Mapping[str, Pointer
     for what, (value, least, most) in limits.items():
         if not least <= value <= most:
             raise EmulatorError(f"{launch.name} has {value} {what}, but {target.name} takes {least} to {most}")
-    for map in launch.maps:
+    for map in filter(None, launch.maps):
         memory, origin = pointers[map.pointer]
         if broken := tensor_maps.broken_rules(map, memory.ctypes.data + origin):
             raise EmulatorError(f"{map} breaks the rule that {'; '.join(broken)}")
@@ -58,7 +58,7 @@ def run(launch: Launch, target: Target, writable: tuple[str, ...] = _WRITABLE, *
     # A buffer that has two names goes by the later one, so a residual that is the output can be written.
     buffers = {id(pointers[name].memory): (name, pointers[name].memory) for name in POINTERS if name in pointers}
     parameter = b"".join(map(tensor_maps.encode, launch.maps)) + launch.blank_parameter[launch.pointers_offset :]
-    fields = {MAP_BYTES * i: map.pointer for i, map in enumerate(launch.maps)}
+    fields = {MAP_BYTES * i: map.pointer for i, map in enumerate(launch.maps) if map}
     fields |= {launch.pointers_offset + 8 * POINTERS.index(name): name for name in pointers}
 
     job = [_numbers(target.capability, launch.blocks, launch.threads, launch.shared_bytes, len(parameter)), parameter]

@@ -20,9 +20,9 @@ struct Copy {
   }
 };
 
-void poison(u32 address, int bytes) {
+void poison(u32 address, int bytes, Proxy proxy) {
   static const std::vector<char> pattern(CHUNK, POISON);
-  copy_word(shared_to_write(address, bytes), pattern.data(), bytes);
+  copy_word(shared_to_write(address, bytes, proxy), pattern.data(), bytes);
 }
 
 // As tensor_maps.py encodes it, having checked its limits.
@@ -103,7 +103,7 @@ struct Store {
   void finish() const {
     std::vector<char> image(box.bytes());
     for (size_t i = 0; i < image.size(); i += CHUNK)
-      memcpy(&image[i], shared_to_read(box.chunk_address(i), CHUNK), CHUNK);
+      memcpy(&image[i], shared_to_read(box.chunk_address(i), CHUNK, Proxy::async), CHUNK);
     stores_in_transit.emplace_back(box, std::move(image));
   }
 };
@@ -121,7 +121,7 @@ T& of_this_thread(std::vector<T>& all) {
 
 void copy_async(u32 to, const void* from, int bytes, bool wanted) {
   if (wanted) check_global(from, bytes, bytes, false);
-  poison(to, bytes);
+  poison(to, bytes, Proxy::generic);
   of_this_thread(copies).add({to, wanted ? from : nullptr, bytes});
 }
 
@@ -135,7 +135,7 @@ void barrier_arrive_after_copies(u32 barrier) {
 
 void tensor_load(u32 to, const void* map, const int* corner, u32 barrier) {
   Box box(map, corner, to);
-  for (int i = 0, bytes = box.bytes(); i < bytes; i += CHUNK) poison(box.chunk_address(i), CHUNK);
+  for (int i = 0, bytes = box.bytes(); i < bytes; i += CHUNK) poison(box.chunk_address(i), CHUNK, Proxy::async);
   deliver_later(barrier, 0, box.bytes(), [box] { land(box); });
 }
 

@@ -96,7 +96,7 @@ enum class Proxy { generic, async };
 
 void check_global(const void* address, u64 bytes, int alignment, bool write);
 const char* shared_to_read(u32 address, int bytes, Proxy proxy = Proxy::generic);
-char* shared_to_write(u32 address, int bytes);
+char* shared_to_write(u32 address, int bytes, Proxy proxy = Proxy::generic);
 void reserve_for_barrier(u32 address);
 void reset_memory();
 

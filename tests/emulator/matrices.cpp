@@ -79,7 +79,7 @@ struct Descriptor {
 
 struct ProductLane {
   Element type;
-  bool transpose_b;
+  bool transpose_a, transpose_b;
   int columns;
   u64 a, b;
   bool add;
@@ -94,8 +94,14 @@ struct Product {
     static float a[64][MOST_DEPTH], b[MOST_DEPTH][MOST_COLUMNS];
     const Descriptor from_a(common.a), from_b(common.b);
     const int half = per_chunk(common.type), columns = common.columns;
-    for (int row = 0; row < 64; row++)
-      for (int chunk : {0, 1}) widen<16>(common.type, from_a.k_major(row, chunk), &a[row][chunk * half]);
+    if (common.transpose_a) {
+      for (int k = 0; k < 2 * half; k++)
+        for (int chunk = 0; chunk < 8; chunk++)
+          widen<16>(common.type, from_a.mn_major(chunk, k), &a[8 * chunk][k], MOST_DEPTH);
+    } else {
+      for (int row = 0; row < 64; row++)
+        for (int chunk : {0, 1}) widen<16>(common.type, from_a.k_major(row, chunk), &a[row][chunk * half]);
+    }
     if (common.transpose_b) {
       for (int k = 0; k < 2 * half; k++)
         for (int chunk = 0; chunk < columns / 8; chunk++)
@@ -194,9 +200,9 @@ void wgmma_fence() {
   meet_all(WARPGROUP, "wgmma_fence", nullptr, [](void* const*) { this_warpgroup().fenced = true; });
 }
 
-void wgmma(Element type, bool transpose_b, int columns, float* d, u64 a, u64 b, bool add) {
+void wgmma(Element type, bool transpose_a, bool transpose_b, int columns, float* d, u64 a, u64 b, bool add) {
   if (!this_warpgroup().fenced) fail("wgmma before any wgmma_fence");
-  ProductLane mine = {type, transpose_b, columns, a, b, add, d};
+  ProductLane mine = {type, transpose_a, transpose_b, columns, a, b, add, d};
   meet_all(WARPGROUP, "wgmma", &mine, [](void* const* lanes) {
     Product product = {*static_cast<ProductLane*>(lanes[0])};
     for (int i = 0; i < WARPGROUP; i++) {

@@ -10,7 +10,8 @@ namespace {
 
 // What is known about 8 bytes of shared memory.
 struct Cell {
-  u32 fences_before_store;  // the value of `fences` at the last ordinary store
+  u32 fences_before_store;   // the value of `fences` at the last ordinary store
+  u32 fences_before_access;  // and at the last ordinary load or store
   bool is_barrier;
 };
 
@@ -64,14 +65,17 @@ void check_global(const void* address, u64 bytes, int alignment, bool write) {
 }
 
 const char* shared_to_read(u32 address, int bytes, Proxy proxy) {
-  const Cell* cell = check_shared(address, bytes, "reads");
+  Cell* cell = check_shared(address, bytes, "reads");
+  if (proxy == Proxy::generic) cell[0].fences_before_access = cell[bytes / 16].fences_before_access = fences;
   if (proxy == Proxy::async && std::max(cell[0].fences_before_store, cell[bytes / 16].fences_before_store) == fences)
     fail("no fence_async_proxy since the store to offset %u of shared memory", address - SHARED_BASE);
   return &shared[address - SHARED_BASE];
 }
 
-char* shared_to_write(u32 address, int bytes) {
-  check_shared(address, bytes, "writes");
+char* shared_to_write(u32 address, int bytes, Proxy proxy) {
+  const Cell* cell = check_shared(address, bytes, "writes");
+  if (proxy == Proxy::async && std::max(cell[0].fences_before_access, cell[bytes / 16].fences_before_access) == fences)
+    fail("no fence_async_proxy since the access to offset %u of shared memory", address - SHARED_BASE);
   return &shared[address - SHARED_BASE];
 }
 
@@ -91,7 +95,7 @@ void load_shared(void* value, u32 from, int bytes) { copy_word(value, shared_to_
 
 void store_shared(u32 to, const void* value, int bytes) {
   Cell* cell = check_shared(to, bytes, "writes");
-  cell[0].fences_before_store = cell[bytes / 16].fences_before_store = fences;
+  cell[0] = cell[bytes / 16] = {fences, fences};
   copy_word(&shared[to - SHARED_BASE], value, bytes);
 }
 

@@ -235,9 +235,9 @@ DEVICE void wgmma_wait() {
 DEVICE void pin_register(float&) {}
 
 #ifdef WGMMA_SHAPE
-template <class T, bool TRANSPOSE_B, int SIZE>
+template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int SIZE>
 DEVICE void wgmma(float (&d)[SIZE], u64 a, u64 b, int add) {
-  static_assert(SIZE % 4 == 0 && SIZE <= 128 && !(SAME<T, TF32> && TRANSPOSE_B));
-  emulator::wgmma(emulator::element<T>(), TRANSPOSE_B, 2 * SIZE, d, a, b, add);
+  static_assert(SIZE % 4 == 0 && SIZE <= 128 && !(SAME<T, TF32> && (TRANSPOSE_A || TRANSPOSE_B)));
+  emulator::wgmma(emulator::element<T>(), TRANSPOSE_A, TRANSPOSE_B, 2 * SIZE, d, a, b, add);
 }
 #endif

@@ -25,8 +25,10 @@ def broken_rules(map: TensorMap, address: int) -> list[str]:
     return [rule for rule, kept in rules.items() if not kept]
 
 
-def encode(map: TensorMap) -> bytes:
+def encode(map: TensorMap | None) -> bytes:
     """The first field is for the array's address."""
+    if map is None:
+        return bytes(MAP_BYTES)
     item_bytes = _ITEM_BYTES[map.dtype]
     wide = (0, *map.sizes, item_bytes, *map.strides)
     narrow = (*map.box, *map.steps, item_bytes, map.swizzle_bytes, map.dtype == "tf32")

@@ -70,10 +70,6 @@ class Library(ABC):
     def needs_gradient(self, arrays: tuple[Any, ...]) -> bool:
         return False
 
-    def run_with_gradient(self, call: Any, addresses: list[int], arrays: tuple[Any, ...]) -> Any:
-        """Stands in for `call.run` where `needs_gradient` holds."""
-        raise TypeError(f"{self.name} arrays have no gradients")
-
     def finish(self, result: Any, arrays: tuple[Any, ...]) -> Any:
         """The last step of a call; `arrays` are input, weight, bias, residual, out and any others."""
         return result

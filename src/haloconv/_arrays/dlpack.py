@@ -5,12 +5,14 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from haloconv._arrays.base import Device, Library, View, alignment_of
+from haloconv._errors import ArgumentError
 from haloconv._strides import dense_strides
 
 _DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, 13 managed memory
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _LEGACY_STREAM = 1  # DLPack's number for CUDA's stream 0, on which we launch
-_READ_ONLY = 1
+_VERSION = 1, 0  # another major version lays the tensor out differently
+_READ_ONLY, _IS_COPIED = 1, 2  # flags
 
 
 class _Tensor(ctypes.Structure):
@@ -43,25 +45,37 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _export(array: Any) -> tuple[int, View]:
+def _contents(name: str, capsule: object) -> tuple[_Tensor, int]:
+    """The tensor, which lives only as long as the capsule, and its flags."""
+    label = _capsule_name(capsule)
+    if label == b"dltensor":
+        return _Tensor.from_address(_capsule_pointer(capsule, label)), 0
+    if label != b"dltensor_versioned":
+        raise ArgumentError(f"{name} exports a capsule named {label!r}, which is no unused DLPack tensor")
+    versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, label))
+    if (major := versioned.version[0]) != _VERSION[0]:
+        raise ArgumentError(f"{name} exports version {major} of DLPack, but haloconv reads version {_VERSION[0]}")
+    return versioned.tensor, versioned.flags
+
+
+def _export(name: str, array: Any) -> tuple[int, View]:
     """Also makes the producer order its pending work before our stream.
 
-    The capsule is left unconsumed and so frees itself. The memory outlives it: it is the array's own, not a copy, and
-    the call holds the array until its kernels have finished.
+    The capsule is left unconsumed and so frees itself. The array's own memory outlives it, as the call holds the array
+    until its kernels have finished. A copy would not, and so is refused.
     """
     on_cuda = _DEVICE_KINDS.get(array.__dlpack_device__()[0]) == "cuda"
     stream = {"stream": _LEGACY_STREAM} if on_cuda else {}
+    second = None
     try:
-        capsule = array.__dlpack__(**stream, max_version=(1, 0), copy=False)
-    except TypeError:  # a producer from before DLPack 1.0
-        capsule = array.__dlpack__(**stream)
-    name = _capsule_name(capsule)
-    if name == b"dltensor_versioned":
-        versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
-        tensor, writable = versioned.tensor, not versioned.flags & _READ_ONLY
-    else:
-        tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, name)), True
-    writable = writable and not type(array).__module__.startswith("jax")  # immutable, but exported without the flag
+        capsule = array.__dlpack__(**stream, max_version=_VERSION, copy=False)
+    except TypeError:  # before DLPack 1.0, a copy shows only in that a second export lies elsewhere
+        capsule, second = array.__dlpack__(**stream), array.__dlpack__(**stream)
+    tensor, flags = _contents(name, capsule)
+    if flags & _IS_COPIED or (second is not None and _contents(name, second)[0].data != tensor.data):
+        raise ArgumentError(f"{name} exports a copy through DLPack, not its own memory; convert it with from_dlpack")
+    is_jax = type(array).__module__.startswith("jax")  # immutable, but exported without the flag
+    writable = not (flags & _READ_ONLY or is_jax)
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape, range(len(shape)))
     dtype = f"{_TYPE_NAMES.get(tensor.type_code, 'other')}{tensor.bits}" + f"x{tensor.lanes}" * (tensor.lanes != 1)
@@ -76,10 +90,10 @@ class DLPack(Library):
     has_streams = False
 
     def identify(self, array: Any) -> tuple[int, Hashable]:
-        return _export(array)
+        return _export("an array", array)
 
     def view(self, name: str, array: Any) -> View:
-        return _export(array)[1]
+        return _export(name, array)[1]
 
     def allocator(
         self, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], device: Device

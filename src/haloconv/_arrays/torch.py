@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from haloconv._arrays.base import Device, Library, View, alignment_of
-from haloconv._arrays.torch_gradient import Differentiable
 from haloconv._errors import ArgumentError
 from haloconv._strides import channels_last_order, memory_order, suggests_channels_last
 
@@ -23,6 +23,10 @@ def _allows_tf32() -> bool:
     return bool(torch.backends.cudnn.allow_tf32)
 
 
+def _has_tangent(array: Any) -> bool:
+    return isinstance(array, torch.Tensor) and forward_ad.unpack_dual(array).tangent is not None
+
+
 class Torch(Library):
     name = "PyTorch"
 
@@ -32,6 +36,8 @@ class Torch(Library):
         return address, (array.shape, array.stride(), array.dtype, array.device, skew, array.is_neg())
 
     def view(self, name: str, array: Any) -> View:
+        if torch._C._is_tracing() or torch._C._functorch.is_functorch_wrapped_tensor(array):
+            raise ArgumentError(f"{name} is under torch.jit.trace or torch.func; use haloconv.torch.patch there")
         if array.layout != torch.strided or array.is_nested:
             raise ArgumentError(f"{name} has layout {array.layout} or is nested; only plain strided tensors work")
         if array.is_neg():
@@ -88,18 +94,13 @@ class Torch(Library):
         return result
 
     def needs_gradient(self, arrays: tuple[Any, ...]) -> bool:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arrays)):
+            raise ArgumentError("an argument is a dual tensor, but haloconv has no forward-mode derivative")
         if torch.is_grad_enabled():
             for array in arrays:
                 if array is not None and getattr(array, "requires_grad", False):  # a packed filter has no such flag
                     return True
         return False
-
-    def run_with_gradient(self, call: Any, addresses: list[int], arrays: tuple[Any, ...]) -> Any:
-        if arrays[4] is not None:
-            raise ArgumentError("out= has no gradient, but an argument requires one; omit it, or use torch.no_grad()")
-        if not isinstance(arrays[1], torch.Tensor):
-            raise ArgumentError("weight is packed, but an argument requires a gradient; pass the filter itself")
-        return Differentiable.apply(call, addresses, *arrays)
 
 
 TORCH = Torch()

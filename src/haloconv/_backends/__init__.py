@@ -1,5 +1,6 @@
 """The contract between the planner and a back end. Back ends are imported on first use, and never import each other."""
 
+import ctypes
 import importlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol, cast
@@ -7,6 +8,8 @@ from typing import Any, Protocol, cast
 from haloconv._problem import Problem, round_up
 
 NAMES = ("cpu", "cuda", "vulkan")
+SCRATCH_ALIGNMENT = 256  # of each array within a call's scratch
+MOST_WORKSPACE = 32 * 2**20  # bytes: what the library promises to take at most, beside a packed filter
 
 
 class Choice(Protocol):
@@ -68,6 +71,12 @@ class Backend(Protocol):
     def candidates(self, kernel: str, problem: Problem, target: Any) -> Iterable[Choice]:
         """At least one, wherever `why_not` gave None. Pure."""
 
+    def regrouping(self, problem: Problem, tap_places: tuple[int, ...], target: Any) -> Choice | None:
+        """A choice whose output is the filter as [K][tap][C], with C padded to 16 and tap t at `tap_places[t]`.
+
+        None where the kernels would gain nothing from it. Pure.
+        """
+
     def build(self, choice: Any, ordinal: int) -> Program: ...
 
     def measure(
@@ -88,6 +97,11 @@ def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
 
 
+def allocate_on_host(nbytes: int) -> tuple[object, int]:
+    owner = ctypes.create_string_buffer(nbytes)
+    return owner, ctypes.addressof(owner)
+
+
 def workspace_offset(choice: Choice) -> int:
     """Scratch holds the packed filter, and then from this byte on the workspace."""
-    return round_up(choice.packed_bytes, 256)
+    return round_up(choice.packed_bytes, SCRATCH_ALIGNMENT)

@@ -1,11 +1,13 @@
 """The benchmark and the checks behind the command line. Each module uses only those before it.
 
-cases, case_files   what to run: layers, modes, suites and users' files
+cases               what to run: layers, operations and modes
+case_files          suites and users' files, through case_tables, ggml_logs and case_text
 machine, workload   where to run it, and the arrays
 peers               the other libraries' ways to the same result
-verify, timing      the element-wise check, and the clock
+exact, verify       the float64 result, and the element-wise check
+timing              the clock
 roofline, results   the ceilings, and what a run found
-runner              one measurement from start to end
+jobs, runner        what a run covers, and one measurement from start to end
 report, save, plot  results for people and for programs
 models/             whole networks in PyTorch
 """

@@ -127,6 +127,8 @@ def find_device(name: str | None) -> Device:
     if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
         raise ArgumentError(f"--device {name} is not cpu, cuda, cuda:NUMBER, vulkan or vulkan:ADAPTER")
     device, count = Device("cuda", int(match[1] or 0)), cuda_backend().device_count()
+    if not count:
+        raise BackendError(f"--device {name}: {cuda_backend().why_no_device()}")
     if device.ordinal >= count:
         raise BackendError(f"--device {name}, but {count} CUDA devices were found; `haloconv info` shows what is here")
     return device

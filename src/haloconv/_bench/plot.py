@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from haloconv._bench.report import printable
+from haloconv._bench.report import printable, titled
 from haloconv._bench.results import Result, Run, summarise
 
 _ROW_INCHES, _SUITE_INCHES, _MOST_INCHES = 0.2, 0.9, 300  # Matplotlib draws at most 2^16 pixels a side
@@ -16,9 +16,9 @@ _MARKERS = "osD^vPX"  # colour alone must not tell the modes apart
 
 
 def draw(run: Run) -> Figure:
-    suites: dict[str, list[Result]] = {}
+    suites: dict[tuple[str, str], list[Result]] = {}
     for result in run.results:
-        suites.setdefault(result.case.suite, []).append(result)
+        suites.setdefault((result.case.suite, result.case.op), []).append(result)
     modes = list(dict.fromkeys(result.mode.name for result in run.results))
     heights = [_SUITE_INCHES + _ROW_INCHES * (max(_rows(results)) + 1) for results in suites.values()]
     figure = Figure(figsize=(12, min(sum(heights) + 0.8, _MOST_INCHES)), layout="constrained")
@@ -26,8 +26,8 @@ def draw(run: Run) -> Figure:
     grid = figure.subplots(len(suites), 2, squeeze=False, sharey="row", height_ratios=heights, width_ratios=(3, 2))
     speedups = [result.speedup for result in run.results if result.speedup]
     most_share = max(result.roofline_share(result.ours) for result in run.results)
-    for (left, right), (suite, results) in zip(grid, suites.items(), strict=True):
-        _draw_suite(left, right, suite, results, modes)
+    for (left, right), ((suite, op), results) in zip(grid, suites.items(), strict=True):
+        _draw_suite(left, right, titled(_shortened(suite), op), results, modes)
         left.set_xlim(min([0.5, *speedups]) / 1.15, max([2, *speedups]) * 1.15)
         right.set_xlim(0, max(1, most_share) * 1.05)
     grid[-1, 0].set_xlabel("speed-up over the fastest peer (shaded: haloconv is slower)")
@@ -50,7 +50,7 @@ def _shortened(name: str) -> str:
     return printable(name if len(name) <= _LABEL_CHARACTERS else "..." + name[3 - _LABEL_CHARACTERS :])
 
 
-def _draw_suite(left: Axes, right: Axes, suite: str, results: Sequence[Result], modes: list[str]) -> None:
+def _draw_suite(left: Axes, right: Axes, title: str, results: Sequence[Result], modes: list[str]) -> None:
     placed = list(zip(_rows(results), results, strict=True))
     for summary in summarise(results):
         index = modes.index(summary.mode)
@@ -63,7 +63,7 @@ def _draw_suite(left: Axes, right: Axes, suite: str, results: Sequence[Result], 
 
     labels = {row: _shortened(result.case.label) for row, result in placed}
     labels |= {row: f"WRONG  {_shortened(result.case.label)}" for row, result in placed if result.is_wrong}
-    left.set_title(_shortened(suite), loc="left", fontweight="bold", parse_math=False)
+    left.set_title(title, loc="left", fontweight="bold", parse_math=False)
     left.set_yticks(list(labels), list(labels.values()), fontsize=8, parse_math=False)
     left.set_ylim(len(labels) - 0.4, -0.6)
     left.set_xscale("log", base=2)

@@ -19,6 +19,11 @@ def printable(name: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in name)
 
 
+def titled(name: str, op: str, *more: str) -> str:
+    """A layer's or a suite's name with its operation, unless that is plain convolution."""
+    return ", ".join([printable(name), *[op] * (op != "conv"), *more])
+
+
 def figure(value: float | None, scale: float = 1) -> str:
     """Three digits or more, and no exponent."""
     if value is None:
@@ -43,7 +48,7 @@ def preamble(run: Run) -> Text:
 
 def heading(case: Case, mode: Mode) -> Text:
     columns = " " * _NAME_WIDTH + "".join(name.rjust(width) for name, width in _WIDTHS.items())
-    return Text.assemble((f"\n{printable(case.suite)}, {mode.name}\n", "bold"), (columns, "underline"))
+    return Text.assemble((f"\n{titled(case.suite, case.op, mode.name)}\n", "bold"), (columns, "underline"))
 
 
 def layer(result: Result) -> Text:
@@ -81,7 +86,7 @@ def summary_table(summaries: Sequence[Summary], device: str) -> Table:
     table.add_column("worst layer", overflow="fold")
     for summary in summaries:
         table.add_row(
-            Text(printable(summary.suite)),
+            Text(titled(summary.suite, summary.op)),
             summary.mode,
             speedup_text(summary.speedup),
             f"{summary.losses}/{summary.compared}",
@@ -96,6 +101,8 @@ def ggml_call(case: Case, mode: Mode) -> str:
     """Raises for what ggml's CONV_2D cannot express."""
     if mode.dtype != "float32":
         raise ArgumentError(f"--format ggml needs float32 input, so --mode fp32, tf32 or mixed, not {mode.name}")
+    if (case.op, case.rank) != ("conv", 2):
+        raise ArgumentError(f"--format ggml cannot express {case.label} in {case.suite}: it is {case.rank}D {case.op}")
     if case.groups != 1:
         raise ArgumentError(f"--format ggml cannot express {case.label} in {case.suite}: CONV_2D has no groups")
     type_kernel = next(name for name, ggml in GGML_MODES.items() if ggml.weight_dtype == mode.weight_dtype)

@@ -60,10 +60,11 @@ class Result:
 
 @dataclass(frozen=True)
 class Summary:
-    """One suite in one mode. Speed-ups cover the layers that had a peer."""
+    """One operation of one suite in one mode. Speed-ups cover the layers that had a peer."""
 
     suite: str
     mode: str
+    op: str
     layers: int
     compared: int
     losses: int
@@ -82,17 +83,15 @@ class Run:
 
 
 def summarise(results: Iterable[Result]) -> list[Summary]:
-    groups: dict[tuple[str, str], list[Result]] = {}
+    groups: dict[tuple[str, str, str], list[Result]] = {}
     for result in results:
-        groups.setdefault((result.case.suite, result.mode.name), []).append(result)
+        groups.setdefault((result.case.suite, result.mode.name, result.case.op), []).append(result)
     summaries = []
-    for (suite, mode), group in groups.items():
+    for key, group in groups.items():
         compared = [(result.speedup, result.case.label) for result in group if result.speedup is not None]
         speedups = [speedup for speedup, _ in compared]
         losses, wrong = sum(speedup < 1 for speedup in speedups), sum(result.is_wrong for result in group)
         mean = statistics.geometric_mean(speedups) if speedups else None
         worst_speedup, worst_layer = min(compared) if compared else (None, None)
-        summaries.append(
-            Summary(suite, mode, len(group), len(compared), losses, wrong, mean, worst_speedup, worst_layer)
-        )
+        summaries.append(Summary(*key, len(group), len(compared), losses, wrong, mean, worst_speedup, worst_layer))
     return summaries

@@ -1,15 +1,16 @@
-"""The ceilings of a machine as this run finds them: a large matrix product's speed, and a large copy's."""
+"""The ceilings of a machine as this run finds them: the speed of its arithmetic, and of a large copy."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from haloconv._backends import cpu
 from haloconv._bench import peers
 from haloconv._bench.cases import MODES, Case, Mode
 from haloconv._bench.machine import Machine
 from haloconv._bench.timing import time_interleaved
 
-MATRIX_SIZE = {"cuda": 8192, "cpu": 1536}  # large enough to reach the peak, and still a matter of milliseconds
+MATRIX_SIZE = 8192  # large enough to reach the peak, and still a matter of milliseconds
 COPY_BYTES = {"cuda": 2**29, "cpu": 2**27}  # several times the last cache
 
 
@@ -36,7 +37,10 @@ def measure_roofline(modes: Iterable[Mode], machine: Machine) -> Roofline:
 
 
 def _product_speed(mode: Mode, machine: Machine) -> float:
-    size = MATRIX_SIZE[machine.device.kind]
+    """On a card, a large matrix product's. A CPU's libraries may be far from its peak."""
+    if not machine.is_cuda:
+        return cpu.peak_flops_per_second()
+    size = MATRIX_SIZE
     a, b = (machine.normal(size * size, mode.dtype, seed=seed).reshape(size, size) for seed in (1, 2))
     with peers.settings(mode, machine):
         timings = time_interleaved({"product": lambda: a @ b.T}, machine, rounds=5)  # TF32 is fastest with b transposed

@@ -1,27 +1,22 @@
-"""Chooses what a run covers, and takes one layer from its arrays to its result."""
+"""Takes one layer from its arrays to its result."""
 
-import functools
 import time
 from collections.abc import Collection, Iterator, Sequence
 
 import haloconv
-from haloconv._bench import case_files, peers
+from haloconv import _backends, _planner
+from haloconv._bench import peers
 from haloconv._bench.cases import Case, Mode
+from haloconv._bench.jobs import Job
 from haloconv._bench.machine import Machine, other_programs_seconds
 from haloconv._bench.results import Entry, Result, Role
 from haloconv._bench.roofline import Roofline
 from haloconv._bench.timing import time_interleaved
 from haloconv._bench.verify import check_all
 from haloconv._bench.workload import Workload
-from haloconv._errors import ArgumentError
-from haloconv._problem import ceil_div
-
-Job = tuple[Case, Mode]
 
 OURS, PLAIN = "haloconv", "plain"
 _PLAIN_MOST_FLOPS = {"cuda": 2e12, "cpu": 1e9}  # about half a second for one call
-# With these limits two cores finish within a minute. The patch matrix's size bounds the time of im2col and the check.
-_SAMPLE_LAYERS, _SAMPLE_MOST_FLOPS, _SAMPLE_MOST_PATCH_ELEMENTS = 3, 8e9, 2**25
 _BUSY_SHARE, _BUSY_LEAST_SECONDS = 0.25, 0.05  # of one core; the system counts in steps of 10 ms
 
 
@@ -30,44 +25,11 @@ def contenders(machine: Machine) -> tuple[str, ...]:
     return (*peers.families(machine), PLAIN)
 
 
-def default_cases(machine: Machine) -> list[Case]:
-    """About a minute's work: two whole suites on a card, and some of every suite's lighter layers on a CPU."""
-    if machine.is_cuda:
-        return case_files.suite("vae") + case_files.suite("ggml")
-    cases = []
-    for name in case_files.SUITES:
-        light = [
-            case
-            for case in case_files.suite(name)
-            if case.flops <= _SAMPLE_MOST_FLOPS and case.patch_elements <= _SAMPLE_MOST_PATCH_ELEMENTS
-        ]
-        cases += light[:: max(1, ceil_div(len(light), _SAMPLE_LAYERS))]
-    return cases
-
-
-def list_jobs(cases: Sequence[Case], modes: Sequence[Mode], default: Mode) -> list[Job]:
-    """Every case in every mode, or else in its own, grouped by suite and then by mode."""
-    groups: dict[str, dict[Mode, list[Job]]] = {}
-    for case in cases:
-        for mode in modes or [case.mode or default]:
-            groups.setdefault(case.suite, {}).setdefault(mode, []).append((case, mode))
-    return [job for by_mode in groups.values() for group in by_mode.values() for job in group]
-
-
-def require_room(jobs: Sequence[Job], machine: Machine) -> None:
-    """Refuses, before anything runs, a job whose arrays cannot be made."""
-    available_bytes = machine.available_bytes()
-    for case, mode in jobs:
-        machine.dtype(mode.weight_dtype)
-        if (needed_bytes := case.problem(mode).least_bytes) > available_bytes:
-            raise ArgumentError(
-                f"{case.label} in {case.suite} needs {needed_bytes / 2**30:.1f} GiB in {mode.name}, "
-                f"but {machine.device} has {available_bytes / 2**30:.1f} GiB free"
-            )
-
-
-def _runs_plain(case: Case, machine: Machine, against: Collection[str]) -> bool:
-    return PLAIN in against and case.flops <= _PLAIN_MOST_FLOPS[machine.device.kind]
+def _why_not_plain(case: Case, mode: Mode, machine: Machine) -> str | None:
+    if case.flops > _PLAIN_MOST_FLOPS[machine.device.kind]:
+        return f"{case.flops / 1e9:.1f} GFLOP would take it too long"
+    backend = _backends.load(machine.processor.kind)
+    return _planner.why_not(backend, PLAIN, case.problem(mode), backend.target(machine.processor.ordinal))
 
 
 def plans(jobs: Sequence[Job], machine: Machine, against: Collection[str] = ()) -> Iterator[haloconv.Plan]:
@@ -75,19 +37,19 @@ def plans(jobs: Sequence[Job], machine: Machine, against: Collection[str] = ()) 
     for case, mode in jobs:
         workload = Workload.uninitialised(case, mode, machine)
         yield workload.plan()
-        if _runs_plain(case, machine, against):
+        if PLAIN in against and not _why_not_plain(case, mode, machine):
             yield workload.plan(PLAIN)
 
 
 def measure(case: Case, mode: Mode, machine: Machine, against: Collection[str], roofline: Roofline) -> Result:
     workload = Workload.random(case, mode, machine)
     peer_calls, notes = peers.peers(workload, against)
-    calls, our_plans = {OURS: workload.conv2d(), **peer_calls}, {OURS: workload.plan()}
-    if _runs_plain(case, machine, against):
-        our_plans[PLAIN] = workload.plan(PLAIN)
-        calls[PLAIN] = functools.partial(our_plans[PLAIN], *workload.ours)
+    calls, our_plans = {OURS: workload.call(), **peer_calls}, {OURS: workload.plan()}
+    if PLAIN in against and (reason := _why_not_plain(case, mode, machine)):
+        notes.append(f"plain was left out: {reason}")
     elif PLAIN in against:
-        notes.append(f"plain was left out: {case.flops / 1e9:.1f} GFLOP would take it too long")
+        our_plans[PLAIN] = workload.plan(PLAIN)
+        calls[PLAIN] = workload.call_of(our_plans[PLAIN])
 
     started_at, others_before = time.perf_counter(), other_programs_seconds()
     with peers.settings(mode, machine):
@@ -100,9 +62,7 @@ def measure(case: Case, mode: Mode, machine: Machine, against: Collection[str], 
     entries = []
     for name, timing in timings.items():
         role: Role = "peer" if name in peer_calls else "ours" if name == OURS else "baseline"
-        planned = (
-            name in our_plans and machine.processor.kind != "cuda"
-        )  # elsewhere no allocator sees all of our scratch
+        planned = name in our_plans and machine.processor.kind != "cuda"  # where no allocator sees all our scratch
         extra_bytes = our_plans[name].scratch_bytes if planned else timing.extra_bytes
         entries.append(Entry(name, role, timing.seconds, timing.calls, timing.host_seconds, extra_bytes, faults[name]))
     kernel = our_plans[OURS]._call.choice.kernel

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from haloconv._bench.case_tables import columns_of
 from haloconv._bench.results import Entry, Result, Run, summarise
 from haloconv._errors import ArgumentError, BackendError
 
@@ -55,14 +56,11 @@ def rounded(value: float | None, scale: float = 1) -> float | None:
 
 def _layer_fields(result: Result) -> dict[str, Any]:
     case = result.case
-    pairs = {"stride": case.stride, "pad": case.padding, "dil": case.dilation}
     return {
         "suite": case.suite,
         "name": case.label,
         "mode": result.mode.name,
-        **{size: getattr(case, size) for size in "nchwkrs"},
-        **{f"{name}_{axis}": pair[i] for name, pair in pairs.items() for i, axis in enumerate("hw")},
-        "groups": case.groups,
+        **columns_of(case),
         "cwhn": int(case.cwhn),
         "kernel_offset": case.weight_offset,
         "kernel": result.kernel,

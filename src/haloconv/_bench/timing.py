@@ -59,7 +59,7 @@ def time_interleaved(
 ) -> dict[str, Timing]:
     """Each callable returns its result. The order rotates from round to round, so that none is always first."""
     rounds = rounds or ROUNDS[machine.device.kind]
-    with _capture_stream(machine) if machine.is_cuda else _retained_heap():
+    with _capture_stream(machine) if machine.is_cuda else retained_heap():
         timer_type = _GraphTimer if machine.is_cuda else _LoopTimer
         timers: dict[str, _Timer] = {
             name: (_PassTimer if name in ours and machine.adapter is not None else timer_type)(call, machine)
@@ -108,6 +108,12 @@ def _wall_seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def _host_seconds(call: Callable[[], Any], device_seconds: float) -> float:
+    """The median time to issue a call that does not wait for the device."""
+    count = _calls_within(_HOST_BUDGET_SECONDS, device_seconds, _HOST_CALLS)
+    return statistics.median_low(_wall_seconds(call) for _ in range(count))
+
+
 class _GraphTimer:
     """It works on the current stream, which cannot be the default one."""
 
@@ -131,9 +137,7 @@ class _GraphTimer:
         self.rough_seconds: float = max(start.elapsed_time(end) / 1e3 - issue_seconds, 1e-6)
         self.calls_per_sample = _calls_within(_REPLAY_SECONDS, self.rough_seconds, _MOST_GRAPH_CALLS)
 
-        host_calls = _calls_within(_HOST_BUDGET_SECONDS, self.rough_seconds, _HOST_CALLS)
-        issues = [issue_seconds, *(_wall_seconds(call) for _ in range(host_calls - 1))]
-        self.host_seconds: float | None = statistics.median_low(issues)
+        self.host_seconds: float | None = _host_seconds(call, self.rough_seconds)
         cuda.synchronize()
         self._graph = cuda.CUDAGraph()
         self.output: Any = None
@@ -176,7 +180,7 @@ class _PassTimer:
         self._call()
         self.rough_seconds: float = max(self._adapter.seconds(self._call), 1e-6)
         self.calls_per_sample = _calls_within(_REPLAY_SECONDS, self.rough_seconds, _MOST_GRAPH_CALLS)
-        self.host_seconds: float | None = min(_wall_seconds(self._call) for _ in range(min(self.calls_per_sample, 9)))
+        self.host_seconds: float | None = _host_seconds(self._call, self.rough_seconds)
         self.extra_bytes: int | None = None
 
     @property
@@ -251,7 +255,7 @@ def _capture_stream(machine: Machine) -> Iterator[None]:
 
 
 @contextmanager
-def _retained_heap() -> Iterator[None]:
+def retained_heap() -> Iterator[None]:
     """Stops glibc from unmapping freed arrays. Page faults on each call would slow most those who use most scratch."""
     if platform.libc_ver()[0] != "glibc":
         yield

@@ -1,4 +1,4 @@
-"""A case's arrays in one mode on one machine, and our ways to convolve them."""
+"""A case's arrays in one mode on one machine, and our ways to run its operation on them."""
 
 import functools
 import random
@@ -8,24 +8,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import haloconv
+from haloconv import _gradients, _planner
 from haloconv._bench.cases import Case, Mode, Storage
 from haloconv._bench.machine import Machine
+from haloconv._call import Arrays
+from haloconv._options import kernel_from_environment
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Shapes are N C H W and K C R S, whatever the order in memory."""
+    """Shapes are those of `Case.shapes`, whatever the order in memory."""
 
     case: Case
     mode: Mode
     machine: Machine
-    input: Any
-    weight: Any
+    input: Any  # for an input's gradient, the output's gradient
+    weight: Any  # for a filter's gradient, the output's gradient
 
     @staticmethod
     def random(case: Case, mode: Mode, machine: Machine) -> "Workload":
         """The same data on every run, scaled so that outputs have a variance near 1."""
-        input, weight = case.storage(mode)
+        input, weight, *_ = case.storage(mode).values()
         pixels = machine.normal(input.buffer_size, input.dtype, seed=1)
         filters = machine.normal(weight.buffer_size, weight.dtype, case.terms**-0.5, seed=2)
         return Workload(case, mode, machine, _arrange(pixels, input), _arrange(filters, weight))
@@ -33,22 +36,46 @@ class Workload:
     @staticmethod
     def uninitialised(case: Case, mode: Mode, machine: Machine) -> "Workload":
         """Enough to plan with."""
-        input, weight = (_arrange(machine.empty(part.buffer_size, part.dtype), part) for part in case.storage(mode))
-        return Workload(case, mode, machine, input, weight)
+        input, weight, *_ = case.storage(mode).values()
+        return Workload(case, mode, machine, empty(input, machine), empty(weight, machine))
 
     @functools.cached_property
-    def ours(self) -> tuple[Any, Any]:
-        """The input and the filter, where haloconv runs."""
-        return self.machine.for_haloconv(self.input), self.machine.for_haloconv(self.weight)
+    def arrays(self) -> Arrays:
+        """Input, weight, bias, residual and out, where haloconv runs. Only a filter's gradient has an out."""
+        for_haloconv = self.machine.for_haloconv
+        return for_haloconv(self.input), for_haloconv(self.weight), None, None, self._new_out()
 
-    def conv2d(self) -> Callable[[], Any]:
-        """The public function on the unpacked filter."""
-        arguments = (*self.ours, None, *self.case.geometry)
-        return functools.partial(haloconv.conv2d, *arguments, precision=self.mode.precision)
+    def _new_out(self) -> Any:
+        if (storage := self.case.storage(self.mode).get("out")) is None:
+            return None
+        out = empty(storage, self.machine)
+        out[...] = float("nan")  # so that an element that is not written fails the check
+        return self.machine.for_haloconv(out)
+
+    def call(self) -> Callable[[], Any]:
+        """The function that a user, or autograd, would call: with no plan at hand, and on the unpacked filter."""
+        case, (input, weight, _, _, out) = self.case, self.arrays
+        options = case.options(self.mode)
+        if case.op == "filter_gradient":
+            return functools.partial(_gradients.filter_gradient, input, weight, out, *case.geometry, options.precision)
+        if case.op == "conv":
+            function, geometry = getattr(haloconv, f"conv{case.rank}d"), list(case.geometry)
+        else:
+            function = getattr(haloconv, f"conv_transpose{case.rank}d")
+            geometry = [case.stride, case.padding, options.output_padding, case.groups, case.dilation]
+        return functools.partial(function, input, weight, None, *geometry, precision=options.precision)
 
     def plan(self, kernel: str | None = None) -> haloconv.Plan:
-        arguments = (*self.ours, None, *self.case.geometry)
-        return haloconv.plan(*arguments, precision=self.mode.precision, kernel=kernel)
+        options = self.case.options(self.mode)._replace(kernel=kernel or kernel_from_environment())
+        return haloconv.Plan(self.arrays, options)
+
+    def call_of(self, plan: haloconv.Plan) -> Callable[[], Any]:
+        """Its result is its own, so that it can be checked after other contenders have run."""
+        return functools.partial(plan, *self.arrays[:2], out=self._new_out())
+
+
+def empty(storage: Storage, machine: Machine) -> Any:
+    return _arrange(machine.empty(storage.buffer_size, storage.dtype), storage)
 
 
 def _arrange(buffer: Any, storage: Storage) -> Any:
@@ -63,7 +90,7 @@ def compile_plans(plans: Iterable[haloconv.Plan]) -> Iterator[None]:
     def build(plan: haloconv.Plan) -> None:
         # What `call.program` does, without the lock that Python 3.11 holds around every cached property.
         call = plan._call
-        call.backend.build(call.choice, call.device.ordinal)
+        _planner.build(call.backend, call.choice, call.device.ordinal)
 
     queue = list(plans)
     random.Random(0).shuffle(queue)  # neighbouring layers share kernels, so in order the threads would all build one

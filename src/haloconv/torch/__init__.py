@@ -1,5 +1,10 @@
 """haloconv in PyTorch models: `patch(model)`, or `torch.compile(model, backend="haloconv")`."""
 
+import importlib.util as _util
+
+if not _util.find_spec("torch"):
+    raise ModuleNotFoundError("haloconv.torch needs PyTorch: install haloconv with the extra torch", name="torch")
+
 from haloconv.torch import _backend
 from haloconv.torch._patch import patch, report, unpatch
 

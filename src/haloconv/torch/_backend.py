@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from haloconv._autograd.operators import convolution as convolution_operator
 from haloconv._options import Options
 from haloconv.torch import _operators, _runtime
 from haloconv.torch._effects import Effects, examples_hold, tensors_of
@@ -37,7 +38,7 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[Any]) -> Callabl
         effects = Effects(graph, steps)
         _Rewriter(graph, effects, find_fusions(steps, effects)).rewrite()
     for node in graph.nodes:
-        if isinstance(step := steps.get(node), Convolution):
+        if isinstance(step := steps.get(node), Convolution) and node.target is not convolution_operator:
             _use_operator(node, step)
     _erase_unused(graph, lambda node: _is_number(node) or (isinstance(steps.get(node), Copy) and name_of(node) == "to"))
     graph.lint()
@@ -63,21 +64,24 @@ def _use_operator(node: Node, step: Convolution) -> None:
     """For a convolution that is not fused. Its tensors come from the node, as the step's may have been replaced."""
     given = {**dict(zip(("input", "weight", "bias"), node.args, strict=False)), **node.kwargs}
     tensors = given["input"], given["weight"], given.get("bias")
-    node.target, node.kwargs = _operators.conv2d, {}
-    node.args = (*tensors, step.stride, step.padding, step.dilation, step.groups)
+    node.target, node.kwargs = _operators.convolve, {}
+    node.args = (*tensors, step.stride, step.padding, step.dilation, step.groups, step.output_padding)
 
 
 def _options(fusion: Fusion) -> Options:
     convolution, pad = fusion.convolution, fusion.pad
-    pairs = zip(convolution.padding, pad.padding if pad else ((0, 0), (0, 0)), strict=True)
+    rank = len(convolution.stride)
+    pairs = zip(convolution.padding, pad.padding if pad else ((0, 0),) * rank, strict=True)
     return Options(
-        rank=2,
+        rank=rank,
         stride=convolution.stride,
         padding=tuple((own[0] + more[0], own[1] + more[1]) for own, more in pairs),
         dilation=convolution.dilation,
         groups=convolution.groups,
         padding_mode=pad.mode if pad else "zeros",
         activation=fusion.activation and fusion.activation.name,
+        operation="transposed" if convolution.transposed else "convolution",
+        output_padding=convolution.output_padding or 0,
         input_activation=fusion.input_activation and fusion.input_activation.name,
         upsample=fusion.upsample,
     )

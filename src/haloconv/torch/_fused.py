@@ -9,8 +9,9 @@ from haloconv._arrays.base import alignment_of
 from haloconv._backends import cuda
 from haloconv._backends.cuda import geometry
 from haloconv._backends.cuda import norm as launches
-from haloconv._functional import prepare
+from haloconv._prepared import prepare
 from haloconv._problem import Operand
+from haloconv._strides import telling_strides
 
 
 class GroupNorm(NamedTuple):
@@ -21,7 +22,7 @@ class GroupNorm(NamedTuple):
 
 
 def _operand(dtype: Any, shape: Any, strides: Any, address: int = 0) -> Operand:
-    strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+    strides = telling_strides(shape, strides)
     return Operand(str(dtype).removeprefix("torch."), tuple(shape), strides, alignment_of(address))  # type: ignore[arg-type]
 
 
@@ -70,7 +71,7 @@ def _affine_on_the_host(input: Any, norm: GroupNorm) -> tuple[Any, Any]:
 
 
 def group_norm_affine(input: Any, norm: GroupNorm) -> tuple[Any, Any]:
-    """The float32 [N, C] scale and shift that normalise an [N, C, H, W] input, from one pass over it."""
+    """The float32 [N, C] scale and shift that normalise an [N, C, ...] input, from one pass over it."""
     if not input.is_cuda or not input.numel():
         return _affine_on_the_host(input, norm)
     ordinal, address = input.get_device(), input.data_ptr()
@@ -87,7 +88,7 @@ def convolve(arrays: tuple[Any, ...], spelt: tuple[Any, ...], norm: GroupNorm | 
 
     `arrays` has all of `_call.ARRAY_NAMES`, and `spelt` the fields of `Options` up to `upsample`.
     """
-    call, addresses = prepare(arrays, (*spelt, norm is not None), spelt[8])
+    call, addresses = prepare(arrays, (*spelt, norm is not None))
     out = arrays[4]
     if norm and not call.is_empty and (parts := getattr(call.choice, "moment_parts", 0)):
         moments = _new_moments(out, parts)

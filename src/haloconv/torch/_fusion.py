@@ -3,7 +3,8 @@
     norm -> activation -> upsample -> pad -> CONVOLUTION -> BatchNorm -> add -> activation
 
 Any link may be missing, and copies may lie between any two. Each node but the last has the next as its only user, so
-nothing else needs the values that are no longer stored. The fused convolution runs where the last node was.
+nothing else needs the values that are no longer stored. The fused convolution runs where the last node was. A
+transposed one takes neither upsampling nor a pad.
 """
 
 from dataclasses import dataclass, replace
@@ -79,7 +80,9 @@ class _Finder:
                 distance = _BEFORE[type(step)]
             fusion = replace(fusion, nodes=(node, *fusion.nodes), input=step.input)
             match step:
-                case Pad() if step.mode == "zeros" or fusion.convolution.padding == ((0, 0), (0, 0)):
+                case Pad() | Upsample() if fusion.convolution.transposed:
+                    break
+                case Pad() if step.mode == "zeros" or not any(map(any, fusion.convolution.padding)):
                     fusion = replace(fusion, pad=step)
                 case Upsample():
                     fusion = replace(fusion, upsample=2)
@@ -145,12 +148,16 @@ def _is_residual_sum(add: Add) -> bool:
     return add.input is not add.other and bool(alike)
 
 
+def _is_batched(node: Node, step: Convolution) -> bool:
+    return all(map(is_image, (node, step.input, step.weight))) and example(node).dim() == example(step.weight).dim()
+
+
 def find_fusions(steps: dict[Node, Step], effects: Effects) -> list[Fusion]:
     """One for each convolution of a batch of images, in the order in which they will run."""
     finder = _Finder(steps, effects)
     fusions = [
         finder.fuse(node, step)
         for node, step in steps.items()
-        if isinstance(step, Convolution) and is_image(node) and is_image(step.input) and is_image(step.weight)
+        if isinstance(step, Convolution) and _is_batched(node, step)
     ]
     return sorted(fusions, key=lambda fusion: effects.position[fusion.result])

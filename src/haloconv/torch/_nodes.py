@@ -6,13 +6,14 @@ with a dtype, shape and strides but no data. Sizes and even floats may be symbol
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from haloconv._autograd.operators import Geometry, convolution
 from haloconv.torch import _operators
 from haloconv.torch._operators import Pairs
 
@@ -35,6 +36,11 @@ class Convolution(Step):
     padding: Pairs
     dilation: tuple[int, ...]
     groups: int
+    output_padding: tuple[int, ...] | None = None  # only a transposed one has any
+
+    @property
+    def transposed(self) -> bool:
+        return self.output_padding is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +88,10 @@ def example(node: Any) -> Any:
 
 
 def is_image(node: Any) -> bool:
-    """A batch of images that haloconv can read, whose sizes do not depend on data."""
+    """A batch of images with one to three axes that haloconv can read, whose sizes do not depend on data."""
     value = example(node)
     plain = type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided
-    return plain and value.dim() == 4 and not _operators.why_not(value) and all(map(hint, value.shape))
+    return plain and value.dim() in (3, 4, 5) and not _operators.why_not(value) and all(map(hint, value.shape))
 
 
 def hint(size: Any) -> Any:
@@ -112,9 +118,8 @@ def _constant(value: Any) -> Any:
     return value
 
 
-def _pair(value: Any) -> tuple[Any, ...]:
-    values = value if isinstance(value := _constant(value), tuple) else (value,)
-    return values * (2 // len(values))
+def _each(value: Any, rank: int) -> tuple[Any, ...]:
+    return _operators.for_each_axis(_constant(value), rank)
 
 
 def _is(value: Any, number: float) -> bool:
@@ -124,15 +129,39 @@ def _is(value: Any, number: float) -> bool:
 # Each reader has the parameters of the function that it reads.
 
 
-def _conv2d(
+def _conv(
     input: Node, weight: Node, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
-) -> Step:
+) -> Convolution:
+    rank = example(weight).dim() - 2
     if padding == "same":
-        reaches = [(taps - 1) * d for taps, d in zip(_pair(example(weight).shape[2:]), _pair(dilation), strict=True)]
-        rows, columns = ((reach // 2, reach - reach // 2) for reach in reaches)
+        axes = zip(_each(example(weight).shape[2:], rank), _each(dilation, rank), strict=True)
+        reaches = [(taps - 1) * apart for taps, apart in axes]
+        pairs = tuple((reach // 2, reach - reach // 2) for reach in reaches)
     else:
-        rows, columns = ((width, width) for width in _pair(0 if padding == "valid" else padding))
-    return Convolution(input, weight, bias, _pair(stride), (rows, columns), _pair(dilation), _constant(groups))
+        pairs = tuple((width, width) for width in _each(0 if padding == "valid" else padding, rank))
+    return Convolution(input, weight, bias, _each(stride, rank), pairs, _each(dilation, rank), _constant(groups))
+
+
+def _conv_transpose(
+    input: Node,
+    weight: Node,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> Step:
+    step = _conv(input, weight, bias, stride, padding, dilation, groups)
+    return replace(step, output_padding=_each(output_padding, len(step.stride)))
+
+
+def _operator(input: Node, weight: Node, bias: Any, *rest: Any) -> Step | None:
+    geometry, (transposed, output_padding) = Geometry(*_constant(rest[:5])), _constant(rest[5:7])
+    if geometry.precision is not None:  # a fused convolution follows PyTorch's flag
+        return None
+    stride, dilation, extras = tuple(geometry.stride), tuple(geometry.dilation), output_padding if transposed else None
+    return Convolution(input, weight, bias, stride, geometry.pairs, dilation, geometry.groups, extras)
 
 
 def _group_norm(
@@ -175,19 +204,23 @@ def _interpolate(
 ) -> Step | None:
     if mode not in ("nearest", "nearest-exact") or not is_image(input):
         return None
+    rank = example(input).dim() - 2
     if size is None:
-        return Upsample(input) if _pair(scale_factor) == (2, 2) else None
-    sizes = size if isinstance(size := example(size), tuple | list) else (size, size)
+        return Upsample(input) if _each(scale_factor, rank) == (2,) * rank else None
+    sizes = size if isinstance(size := example(size), tuple | list) else (size,) * rank
     doubles = all(example(new) == 2 * old for new, old in zip(sizes, example(input).shape[2:], strict=True))
     return Upsample(input) if doubles else None
 
 
 def _pad(input: Node, pad: Any, mode: str = "constant", value: Any = None) -> Step | None:
-    widths = [*_constant(pad), 0, 0, 0, 0]
-    left, right, top, bottom = widths[:4]
-    if any(widths[4:]) or min(widths) < 0 or not (value is None or _is(value, 0)):
+    if not is_image(input):
         return None
-    return Pad(input, ((top, bottom), (left, right)), "zeros" if mode == "constant" else mode)
+    rank = example(input).dim() - 2
+    widths = [*_constant(pad), *[0, 0] * rank]
+    if any(widths[2 * rank :]) or min(widths) < 0 or not (value is None or _is(value, 0)):
+        return None
+    pairs = tuple((widths[2 * i], widths[2 * i + 1]) for i in reversed(range(rank)))
+    return Pad(input, pairs, "zeros" if mode == "constant" else mode)
 
 
 def _add(input: Any, other: Any, *, alpha: Any = 1) -> Step | None:
@@ -207,7 +240,9 @@ def _copy(input: Node, *_: Any, **__: Any) -> Step:
 
 
 _SPELLINGS: list[tuple[Callable[..., Step | None], tuple[Any, ...]]] = [
-    (_conv2d, (torch.conv2d, torch.ops.haloconv.conv2d.default)),
+    (_conv, (torch.conv1d, torch.conv2d, torch.conv3d)),
+    (_conv_transpose, (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)),
+    (_operator, (convolution,)),
     (_group_norm, (F.group_norm, torch.group_norm)),
     (_batch_norm, (F.batch_norm,)),
     (_activation("relu"), (F.relu, torch.relu, torch.relu_, "relu", "relu_")),
@@ -221,7 +256,7 @@ _SPELLINGS: list[tuple[Callable[..., Step | None], tuple[Any, ...]]] = [
     (_add, (operator.add, operator.iadd, torch.add, "add", "add_")),
     (_scale, (operator.mul, operator.imul, torch.mul, "mul", "mul_")),
     (_scale, (operator.truediv, operator.itruediv, torch.div, "div", "div_")),
-    (_dropout, (F.dropout, F.dropout2d)),
+    (_dropout, (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)),
     (_copy, (torch.clone, "clone", "contiguous", "to", "type_as", "float", "half", "bfloat16")),
 ]
 _READERS = {target: reader for reader, targets in _SPELLINGS for target in targets}

@@ -7,22 +7,22 @@ from haloconv.torch._effects import Effects, tensors_of
 from haloconv.torch._fusion import Fusion
 from haloconv.torch._nodes import example, hint, is_image, name_of
 
-CHANNELS_FIRST, CHANNELS_LAST = (0, 1, 2, 3), channels_last_order(4)
 CHANNELS_LAST_DEVICES = {"cuda"}  # where the fast prologues, upsampling and moments need that order
 
 # These take any strides, give the same values whatever the strides, and are about as fast in either order.
 _INDIFFERENT = {
     *("add", "sub", "mul", "div", "truediv", "iadd", "isub", "imul", "itruediv", "neg", "clamp"),
     *("relu", "relu6", "leaky_relu", "silu", "gelu", "sigmoid", "tanh", "hardtanh", "hardswish", "hardsigmoid", "mish"),
-    *("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "mean", "batch_norm", "interpolate", "pad", "cat"),
+    *(f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)),
+    *("mean", "batch_norm", "interpolate", "pad", "cat"),
 }
 
 
 def _eager_order(node: Node) -> tuple[int, ...]:
     shape, strides = tuple(map(hint, example(node).shape)), tuple(map(hint, example(node).stride()))
-    if strides == dense_strides(shape, CHANNELS_FIRST):
-        return CHANNELS_FIRST
-    return memory_order(shape, strides, CHANNELS_LAST)
+    if strides == dense_strides(shape, channels_first := tuple(range(len(shape)))):
+        return channels_first
+    return memory_order(shape, strides, channels_last_order(len(shape)))
 
 
 def result_orders(graph: Graph, fusions: list[Fusion]) -> dict[Node, tuple[int, ...]]:
@@ -36,7 +36,7 @@ def result_orders(graph: Graph, fusions: list[Fusion]) -> dict[Node, tuple[int, 
         ):
             unobserved.add(node)
     return {
-        node: CHANNELS_LAST
+        node: channels_last_order(example(node).dim())
         if node in unobserved and example(node).device.type in CHANNELS_LAST_DEVICES
         else _eager_order(node)
         for node in (fusion.result for fusion in fusions)
@@ -46,7 +46,7 @@ def result_orders(graph: Graph, fusions: list[Fusion]) -> dict[Node, tuple[int, 
 def _hides_order(node: Node, user: Node) -> bool:
     """A look at its size, or the flattening of single pixels, as after a classifier's global pooling."""
     if name_of(user) == "flatten" and is_image(node):
-        return tuple(map(hint, example(node).shape[2:])) == (1, 1) and example(user).dim() <= 2
+        return set(map(hint, example(node).shape[2:])) == {1} and example(user).dim() <= 2
     return name_of(user) in ("size", "numel", "dim")
 
 

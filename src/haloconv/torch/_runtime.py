@@ -16,11 +16,12 @@ _SIZES_KEPT = 64  # for each convolution of a graph with dynamic sizes
 def fused_convolution(options: Options, order: tuple[int, ...], over_residual: bool) -> Callable[..., Any]:
     """A function that returns the result, or with `norm` the result and the scale and shift that normalise it."""
     kernel_field = Options._fields.index("kernel")
-    before, after = options[:kernel_field], (options.input_activation, options.upsample)
+    before, after = options[:kernel_field], options[kernel_field + 1 : -1]
 
     @functools.lru_cache(_SIZES_KEPT)
     def geometry(image: tuple[int, ...], filter: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        shape = (image[0], filter[0], *(axis.out_size for axis in spatial_axes(options, image[2:], filter[2:])))
+        filters = filter[1] * options.groups if options.operation == "transposed" else filter[0]
+        shape = (image[0], filters, *(axis.out_size for axis in spatial_axes(options, image[2:], filter[2:])))
         return shape, dense_strides(shape, order)
 
     def convolve(

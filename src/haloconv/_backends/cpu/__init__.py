@@ -6,11 +6,12 @@ import statistics
 import timeit
 from collections.abc import Callable, Sequence
 
-from haloconv._backends import Program
+from haloconv._backends import Program, allocate_on_host
 from haloconv._backends.cpu.choices import Plain, Tiled
 from haloconv._backends.cpu.machine import Target, host
-from haloconv._backends.cpu.tiling import tilings
-from haloconv._problem import Problem
+from haloconv._backends.cpu.search import tilings
+from haloconv._backends.cpu.threads import thread_limit
+from haloconv._problem import FilterGradient, Problem
 
 KERNELS = ("tiled", "plain")
 
@@ -25,9 +26,15 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
 
 
 def candidates(kernel: str, problem: Problem, target: Target) -> list[Plain] | list[Tiled]:
+    if isinstance(problem, FilterGradient):
+        problem = problem.as_convolution
     if kernel == "plain":
         return [Plain(problem, target)]
     return [Tiled(problem, target, tiling) for tiling in tilings(problem, target.machine)]
+
+
+def regrouping(problem: Problem, tap_places: tuple[int, ...], target: Target) -> None:
+    """The kernels read any filter in place."""
 
 
 def build(choice: Plain | Tiled, ordinal: int) -> Program:
@@ -43,9 +50,15 @@ def measure(runs: Sequence[Callable[[int], None]], expected_seconds: float, ordi
     return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
 
+def peak_flops_per_second() -> float:
+    """The multiply-adds of as many cores as a call may use."""
+    from haloconv._backends.cpu import program
+
+    return program.peak_flops_per_second(host().machine) * thread_limit()
+
+
 def allocate(nbytes: int, ordinal: int) -> tuple[object, int]:
-    owner = ctypes.create_string_buffer(nbytes)
-    return owner, ctypes.addressof(owner)
+    return allocate_on_host(nbytes)
 
 
 def copy(to: int, source: int, nbytes: int, ordinal: int, stream: int) -> None:

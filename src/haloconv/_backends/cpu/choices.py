@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+from haloconv._backends import MOST_WORKSPACE
 from haloconv._backends.cpu.machine import Target
 from haloconv._backends.cpu.threads import start_seconds
-from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling
+from haloconv._backends.cpu.tiling import LINE_BYTES, STACK_BYTES, Tiling
 from haloconv._problem import Problem, ceil_div
 
 # Estimates rank tilings, and decide how many threads to wake and whether a call is long. A typical core will do.
 _CLOCK_HZ = 3e9
-_MAX_WORKSPACE_BYTES = 32 << 20  # the library's promise
 _FMA_PER_CYCLE = 2  # vectors
 _FMA_LATENCY_CYCLES = 4
+_LOAD_CYCLES = 0.25  # what an operand's load adds to the multiply-adds
 _COPY_CYCLES = 2.5  # for a vector that comes from beyond L2, or is transposed
 _PROLOGUE_COPIES = 4  # a prologue with an exponential costs about as much as this many copies
+_TRANSPOSING_COPIES = 3  # the same for the transposition of a filter whose rows lie far apart
 _ROW_CYCLES = 8  # to start and end a short loop
 _CALL_CYCLES = 60  # to find a halo row's source and call the copy
 _TASK_CYCLES = 1500  # to take a task, divide its number into coordinates, and wait for its first operands
@@ -115,28 +117,36 @@ class Tiled(Choice):
 
     @property
     def _thread_slots(self) -> int:
-        return min(super()._thread_slots, (_MAX_WORKSPACE_BYTES - LINE_BYTES) // self.tiling.scratch_bytes)
+        return min(super()._thread_slots, (MOST_WORKSPACE - LINE_BYTES) // self.tiling.scratch_bytes)
 
     @property
     def workspace_bytes(self) -> int:
+        if self.tiling.scratch_bytes <= STACK_BYTES:
+            return 0
         return self.threads * self.tiling.scratch_bytes + LINE_BYTES  # the caller's memory may start anywhere
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"positions": list(self.tiling.tile), "filters": self.tiling.tile_filters}
+        return {
+            "positions": list(self.tiling.tile),
+            "filters": self.tiling.tile_filters,
+            "unfolds": self.tiling.unfolds,
+        }
 
     def _copy_cycles(self, rows: int, columns: int) -> float:
         return rows * (_ROW_CYCLES + _COPY_CYCLES * ceil_div(columns, self.tiling.micro.lanes))
 
     def _multiply_cycles(self) -> float:
         tiling, micro = self.tiling, self.tiling.micro
-        strips, last_vectors = divmod(ceil_div(tiling.columns, micro.lanes), micro.vectors)
+        lines, columns = (math.prod(tiling.tile[:-1]), tiling.tile[-1]) if tiling.by_lines else (1, tiling.columns)
+        strips, last_vectors = divmod(ceil_div(columns, micro.lanes), micro.vectors)
 
         def strip(vectors: int) -> float:
             term = max(micro.rows * vectors / _FMA_PER_CYCLE, _FMA_LATENCY_CYCLES)
+            term += _LOAD_CYCLES * (micro.rows + vectors)
             return tiling.block.terms * term + micro.rows * vectors + _ROW_CYCLES if vectors else 0
 
-        return ceil_div(tiling.rows, micro.rows) * (strips * strip(micro.vectors) + strip(last_vectors))
+        return lines * ceil_div(tiling.rows, micro.rows) * (strips * strip(micro.vectors) + strip(last_vectors))
 
     @cached_property
     def cycles(self) -> float:
@@ -156,8 +166,9 @@ class Tiled(Choice):
             * (_CALL_CYCLES + halo_row)
             * (_IN_PLACE_SHARE if tiling.input_in_place else 1)
         )
-        epilogue *= not tiling.writes_directly
+        epilogue *= (not tiling.writes_directly) + tiling.transposes_sums
         filter = self._copy_cycles(tiling.tile_filters, tiling.block.terms)  # in place too, it must come from afar
+        filter *= _TRANSPOSING_COPIES if tiling.micro.along_filters else 1
         blocks = self.problem.terms / tiling.block.terms
         whole = math.prod(tiling.geometry.out_size) * tiling.groups * tiling.filters
         filled = whole / (self.tasks * math.prod(tiling.tile) * tiling.tile_filters)

@@ -9,7 +9,7 @@ from haloconv._errors import BackendError
 
 # Float32 lanes and vector registers, by the LLVM feature that brings them; the widest first.
 _VECTOR_UNITS = {"avx512f": (16, 32), "avx": (8, 16), "neon": (4, 32)}
-_USUAL_L2_BYTES = 512 * 1024
+_USUAL_L1_BYTES, _USUAL_L2_BYTES = 32 * 1024, 512 * 1024
 _SSE = (4, 16)  # also a fair guess at any other architecture, where LLVM lowers the vectors as it can
 
 
@@ -22,7 +22,8 @@ class Machine:
     features: str  # in LLVM's spelling: "+avx2,-avx512f"
     lanes: int  # float32 values in a vector: 4, 8 or 16
     registers: int  # vector registers: 16 or 32
-    l2_bytes: int = field(default=_USUAL_L2_BYTES, compare=False, repr=False)  # of one core; no code depends on it
+    l1_bytes: int = field(default=_USUAL_L1_BYTES, compare=False, repr=False)  # of one core; no routine reads it
+    l2_bytes: int = field(default=_USUAL_L2_BYTES, compare=False, repr=False)
 
     @property
     def converts_float16(self) -> bool:
@@ -50,13 +51,13 @@ def describe_machine(triple: str, cpu: str, features: str) -> Machine:
     return Machine(triple, cpu, features, lanes, registers)
 
 
-def _l2_bytes() -> int:
-    """Where Linux tells, and within the promise of 2 MiB of scratch a thread."""
+def _cache_bytes(index: int, usual: int) -> int:
+    """Where Linux tells. Four times the usual L2 is the promise of 2 MiB of scratch a thread."""
     try:
-        kib = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+        kib = int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().strip().removesuffix("K"))
     except (OSError, ValueError):
-        return _USUAL_L2_BYTES
-    return 1024 * min(max(kib, 256), 2048)
+        return usual
+    return min(max(1024 * kib, usual // 2), 4 * usual)
 
 
 @functools.cache
@@ -69,9 +70,8 @@ def host_machine() -> Machine:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on this system, so the processor's name alone decides
         features = ""
-    return replace(
-        describe_machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features), l2_bytes=_l2_bytes()
-    )
+    machine = describe_machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return replace(machine, l1_bytes=_cache_bytes(0, _USUAL_L1_BYTES), l2_bytes=_cache_bytes(2, _USUAL_L2_BYTES))
 
 
 def host() -> Target:

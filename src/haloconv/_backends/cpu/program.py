@@ -4,14 +4,18 @@ import ctypes
 import functools
 import itertools
 import struct
+import timeit
+from dataclasses import replace
 from typing import Any
 
 from haloconv._backends.cpu import records, threads
 from haloconv._backends.cpu.choices import Choice, Plain, Tiled
 from haloconv._backends.cpu.compiler import routine_address
+from haloconv._backends.cpu.machine import Machine
 from haloconv._backends.cpu.routines.copy import copy
 from haloconv._backends.cpu.routines.epilogue import Finish, epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
+from haloconv._backends.cpu.routines.peak import CHAINS, peak
 from haloconv._backends.cpu.routines.plain import plain
 from haloconv._backends.cpu.routines.prologue import prologue
 from haloconv._backends.cpu.routines.tiled import tiled
@@ -19,8 +23,8 @@ from haloconv._backends.cpu.tiling import term_step
 from haloconv._problem import Problem, round_up
 
 _LONG_SECONDS = 0.1  # shorter work ends before anyone misses a Ctrl-C
-_JobBlock = ctypes.c_int64 * records.JOB_WORDS
-_pack_job = struct.Struct(f"{records.JOB_WORDS}q").pack
+_new_job = (ctypes.c_int64 * records.JOB_WORDS).from_buffer_copy
+_pack_arrays = struct.Struct(f"{records.ARRAY_WORDS}q").pack
 
 
 class Program:
@@ -29,7 +33,7 @@ class Program:
     def __init__(self, choice: Choice, entry: int, schedule: Any, tables: tuple[Any, ...] = ()) -> None:
         geometry = records.pack(records.geometry_of(choice.problem))
         self._memory = (geometry, schedule, tables)  # the routines hold only their addresses
-        self._job_tail = (ctypes.addressof(geometry), ctypes.addressof(schedule), choice.tasks)
+        self._tail = bytes(records.words([*map(ctypes.addressof, (geometry, schedule)), choice.tasks, 1, 0, 0, 0]))
         self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)  # ctypes releases the GIL around it
         self._most_threads, self._core_seconds, self._tasks = choice.threads, choice.core_seconds, choice.tasks
 
@@ -37,17 +41,30 @@ class Program:
         raise TypeError("the CPU back end reads filters in place, so there is nothing to pack")
 
     def run(
-        self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int, *more: int
+        self,
+        input: int,
+        weight: int,
+        bias: int,
+        residual: int,
+        output: int,
+        workspace: int,
+        stream: int,
+        scale: int = 0,
+        shift: int = 0,
+        gain: int = 0,
+        *_: int,
     ) -> None:
+        job = _new_job(_pack_arrays(input, weight, bias, residual, output, workspace, scale, shift, gain) + self._tail)
         count = min(self._most_threads, threads.thread_limit()) if self._most_threads > 1 else 1
-        scale, shift, gain, *_ = *more, 0, 0, 0
-        words = (input, weight, bias, residual, output, workspace, scale, shift, gain, *self._job_tail, count, 0, 0, 0)
-        job = _JobBlock.from_buffer_copy(_pack_job(*words))
-        team = threads.team() if count > 1 else None
-        seconds = self._core_seconds / count
-        if count == 1 and seconds <= _LONG_SECONDS:
+        if count == 1 and self._core_seconds <= _LONG_SECONDS:
             self._entry(job)
-        elif team and self._core_seconds <= _LONG_SECONDS * self._tasks:
+        else:
+            self._share(job, count)
+
+    def _share(self, job: Any, count: int) -> None:
+        job[records.SLOTS_WORD] = count
+        team, seconds = threads.team() if count > 1 else None, self._core_seconds / count
+        if team and self._core_seconds <= _LONG_SECONDS * self._tasks:
             # In slices of whole tasks, between which Python handles Ctrl-C.
             step = round_up(int(self._tasks * min(_LONG_SECONDS / seconds, 1)), count)
             for first in range(0, self._tasks, step):
@@ -57,6 +74,13 @@ class Program:
         else:
             stop = functools.partial(job.__setitem__, records.STOP_WORD, 1)
             threads.run(functools.partial(self._entry, job), stop, count, seconds > _LONG_SECONDS)
+
+
+def peak_flops_per_second(machine: Machine, runs: int = 20) -> float:
+    """Of one core, by the best of several short runs."""
+    turns, vectors = 1_000_000, (ctypes.c_float * (CHAINS * machine.lanes))(*[0.3] * (CHAINS * machine.lanes))
+    routine = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(routine_address(machine, peak))
+    return 2 * len(vectors) * turns / min(timeit.repeat(lambda: routine(vectors, turns), number=1, repeat=runs))
 
 
 def _prologue_options(problem: Problem) -> tuple[bool, bool, str | None]:
@@ -82,7 +106,7 @@ def build_plain(choice: Plain) -> Program:
 
 def build_tiled(choice: Tiled) -> Program:
     problem, tiling, micro = choice.problem, choice.tiling, choice.tiling.micro
-    routine = functools.partial(routine_address, choice.target.machine)
+    routine = functools.partial(routine_address, replace(choice.target.machine, lanes=micro.lanes))
     dtype, activation = problem.input.dtype, problem.activation.name if problem.activation else None
     has_residual, has_gain = problem.residual is not None, problem.gain is not None
     rows = tiling.halo_rows()
@@ -91,15 +115,16 @@ def build_tiled(choice: Tiled) -> Program:
     finish, direct = Finish(dtype, activation, has_gain), tiling.writes_directly
     term_offsets, row_offsets, output_offsets, halo_rows = map(ctypes.addressof, tables)
     filters_outermost = problem.weight.size > problem.input.size  # so that the larger array is swept once
-    spacing = term_step(tiling.geometry)
+    spacing, transposes = term_step(tiling.geometry), tiling.transposes_sums
     schedule = records.Schedule(
         copy_input=routine(copy, dtype),
         copy_weight=routine(copy, problem.weight.dtype),
         copy_bias=routine(copy, problem.bias.dtype) if problem.bias else 0,
         copy_gain=routine(copy, "float32") if has_gain else 0,
+        copy_sums=routine(copy, "float32") if transposes else 0,
         prologue=routine(prologue, micro.along_filters, *_prologue_options(problem)) if problem.transforms_input else 0,
-        multiply=routine(multiply, micro, finish if direct else None),
-        epilogue=0 if direct else routine(epilogue, micro.along_filters, finish, has_residual),
+        multiply=routine(multiply, micro, finish if direct else None, tiling.masks_taps),
+        epilogue=0 if direct else routine(epilogue, micro.along_filters and not transposes, finish, has_residual),
         term_offsets=term_offsets,
         row_offsets=row_offsets,
         output_offsets=output_offsets,
@@ -112,12 +137,14 @@ def build_tiled(choice: Tiled) -> Program:
         tile=tiling.tile,
         least_extent=tiling.least_extent,
         input_in_place=tiling.input_in_place,
+        masks_taps=tiling.masks_taps,
         halo_stride=tiling.halo[-1].stride,
         tile_filters=tiling.tile_filters,
         block_channels=tiling.block.channels,
         block_taps=tiling.block.taps,
         block_terms=tiling.block.terms,
         filter_in_place=tiling.filter_in_place,
+        keeps_zeros=tiling.keeps_zeros,
         terms_evenly_spaced=spacing is not None,
         term_step=spacing or 0,
         halo_width=tiling.halo[-1].length,
@@ -131,6 +158,8 @@ def build_tiled(choice: Tiled) -> Program:
         bias_offset=tiling.bias_offset,
         gain_offset=tiling.gain_offset,
         sums_offset=tiling.sums_offset,
+        transposed_offset=tiling.transposed_offset,
+        epilogue_row_step=tiling.transposed_row_step if transposes else tiling.sums_row_step,
         scratch_bytes=tiling.scratch_bytes,
     )
     return Program(choice, routine(tiled, micro), records.pack(schedule), tables)

@@ -6,13 +6,12 @@ with `int`s and packs it; a routine reads the same class back, filled with IR va
 
 import ctypes
 import dataclasses
-import struct
 import typing
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from haloconv._problem import PADDING_MODES, Activation, Axis, Operand, Problem
+from haloconv._problem import PADDING_MODES, Axis, Operand, Problem, slope_bits
 
 T = TypeVar("T")
 AXES = 4  # the batch is one more axis, with one tap; absent axes have size 1 and come first
@@ -52,7 +51,7 @@ class Job(NamedTuple, Generic[T]):
     slots: T  # the threads that may work; others return at once
 
 
-TASKS_WORD = Job._fields.index("tasks")
+ARRAY_WORDS, TASKS_WORD, SLOTS_WORD = map(Job._fields.index, ("geometry", "tasks", "slots"))
 NEXT_TASK_WORD, NEXT_SLOT_WORD, STOP_WORD, JOB_WORDS = range(len(Job._fields), len(Job._fields) + 4)
 
 
@@ -70,6 +69,7 @@ class Geometry(Generic[T]):
     stride: tuple[T, ...]
     dilation: tuple[T, ...]
     pad_before: tuple[T, ...]
+    padding: tuple[T, ...]  # on both sides together
     mode: tuple[T, ...]  # an index into PADDING_MODES
     input_step: tuple[T, ...]
     weight_step: tuple[T, ...]
@@ -78,6 +78,9 @@ class Geometry(Generic[T]):
     input_channel_step: T
     weight_filter_step: T
     weight_channel_step: T
+    input_gap: T
+    weight_gap: T
+    multiplies: T
     bias_step: T
     residual_channel_step: T
     output_channel_step: T
@@ -98,6 +101,7 @@ class Schedule(Generic[T]):
     copy_weight: T
     copy_bias: T  # 0 without a bias
     copy_gain: T  # 0 without a gain
+    copy_sums: T  # 0 unless they are transposed for the epilogue
     prologue: T  # 0 where the input is only copied
     multiply: T
     epilogue: T  # 0 where the main loop writes the output
@@ -117,7 +121,9 @@ class Schedule(Generic[T]):
     block_taps: tuple[T, ...]
     block_terms: T
     input_in_place: T
+    masks_taps: T
     filter_in_place: T
+    keeps_zeros: T
     terms_evenly_spaced: T
     term_step: T  # in the caller's filter, where they are
     halo_width: T
@@ -132,6 +138,8 @@ class Schedule(Generic[T]):
     bias_offset: T
     gain_offset: T
     sums_offset: T
+    transposed_offset: T
+    epilogue_row_step: T
     scratch_bytes: T
 
 
@@ -165,13 +173,9 @@ def _walks(problem: Problem) -> list[_Walk]:
     for walk in given:
         if walks and _continues(walks[-1], walk):
             walks[-1] = walk._replace(axis=replace(walk.axis, size=walks[-1].axis.size * walk.axis.size))
-        elif walk.axis.padded_size > 1:
+        elif walk.axis.padded_size > 1 or walk.axis.pad_before:
             walks.append(walk)
     return first + [_Walk(Axis(1, 1))] * (AXES - len(first) - len(walks)) + walks
-
-
-def _slope_bits(activation: Activation | None) -> int:
-    return int(struct.unpack("i", bytes(ctypes.c_float(activation.slope if activation else 0)))[0])
 
 
 def geometry_of(problem: Problem) -> Geometry[int]:
@@ -187,6 +191,7 @@ def geometry_of(problem: Problem) -> Geometry[int]:
         stride=tuple(axis.stride for axis in axes),
         dilation=tuple(axis.dilation for axis in axes),
         pad_before=tuple(axis.pad_before for axis in axes),
+        padding=tuple(axis.pad_before + abs(axis.pad_after) for axis in axes),
         mode=tuple(PADDING_MODES.index(axis.mode) for axis in axes),
         input_step=input_step,
         weight_step=weight_step,
@@ -195,6 +200,9 @@ def geometry_of(problem: Problem) -> Geometry[int]:
         input_channel_step=_step(problem.input, 1),
         weight_filter_step=_step(problem.weight, 0),
         weight_channel_step=_step(problem.weight, 1),
+        input_gap=problem.input_gap * problem.input.item_bytes,
+        weight_gap=problem.weight_gap * problem.weight.item_bytes,
+        multiplies=problem.multiplies,
         bias_step=_step(problem.bias, 0),
         residual_channel_step=_step(problem.residual, 1),
         output_channel_step=_step(problem.output, 1),
@@ -203,6 +211,6 @@ def geometry_of(problem: Problem) -> Geometry[int]:
         shift_sample_step=_step(problem.shift, 0),
         shift_channel_step=_step(problem.shift, 1),
         gain_step=_step(problem.gain, 0),
-        slope_bits=_slope_bits(problem.activation),
-        input_slope_bits=_slope_bits(problem.input_activation),
+        slope_bits=slope_bits(problem.activation),
+        input_slope_bits=slope_bits(problem.input_activation),
     )

@@ -8,27 +8,16 @@ There every term is a constant offset from a position, so the main loop is a pla
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from haloconv._backends.cpu.machine import Machine
-from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, Geometry, geometry_of
-from haloconv._problem import Problem, ceil_div, round_up
+from haloconv._backends.cpu.blocking import Block, MicroKernel
+from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, WORD_BYTES, Geometry
+from haloconv._problem import ceil_div, round_up
 
 LINE_BYTES = 64
-_BLOCK_TERMS = 288  # what a strip of vectors reads in so many terms, 18 KiB with AVX2, stays in a 32 KiB L1
-_BLOCK_CHANNELS = 128  # the same for 1x1 filters, whose terms share no cache lines
-_HALO_WIDTH = 128  # wider tiles are too flat: most of their halo is border
-_MOST_IN_PLACE_FILTERS = 64  # more of them repay an aligned copy of channels-first input
-_DEPTHWISE_SCRATCH_BYTES = 128 * 1024  # with so little arithmetic, the arrays stream through the same L2
-_TILE_POSITIONS = (1024, 512, 256, 128, 64, 16, 4, 1)  # the smallest are for halos that fit no other way
-_TILE_FILTERS = (512, 256, 128, 64, 32, 16)
-
-
-def _even(total: int, limit: int, multiple: int = 1) -> int:
-    """A size near `limit` that cuts `total` into nearly equal pieces."""
-    return round_up(ceil_div(total, ceil_div(total, max(limit, 1))), multiple)
+STACK_BYTES = 2048  # so little scratch lies on the thread's stack, which saves a small call an allocation
 
 
 def _odd_lines(nbytes: int) -> int:
@@ -42,70 +31,6 @@ def _dense_steps(sizes: Sequence[int], innermost: int) -> tuple[int, ...]:
 
 def _offset(indices: Sequence[int], steps: Sequence[int]) -> int:
     return sum(index * step for index, step in zip(indices, steps, strict=True))
-
-
-@dataclass(frozen=True)
-class MicroKernel:
-    """The register tile: `rows` by `vectors` vectors of sums. It never depends on the image's size."""
-
-    along_filters: bool  # a vector's lanes are filters and a row is a position; otherwise the reverse
-    depthwise: bool  # each filter reads one channel of its own, so the groups are treated as one group's filters
-    rows: int
-    vectors: int
-    lanes: int
-
-    @property
-    def columns(self) -> int:
-        return self.vectors * self.lanes
-
-
-def _is_channels_last(problem: Problem) -> bool:
-    """By the output, whose stores should be whole vectors; by the input, where the output is a single pixel."""
-    for operand in problem.output, problem.input:
-        if any(operand.strides[2:]):
-            return operand.strides[1] == 1
-    return False
-
-
-def micro_kernel(problem: Problem, machine: Machine) -> MicroKernel:
-    """Each tile leaves just enough registers for one term's operands, and has sums enough to hide the FMA's latency."""
-    depthwise = problem.in_channels == problem.out_channels == 1
-    filters = problem.groups if depthwise else problem.out_channels
-    along_filters = _is_channels_last(problem) and filters >= machine.lanes
-    if depthwise and not along_filters:
-        rows, vectors = 1, 8  # filters share no input
-    elif machine.registers == 32:
-        rows, vectors = (6, 4) if along_filters else (8, 3)
-    elif machine.lanes == 4:
-        rows, vectors = 4, 2  # SSE has no FMA, so products need registers too
-    else:
-        rows, vectors = (6, 2) if along_filters else (4, 3)
-    return MicroKernel(along_filters, depthwise, rows, vectors, machine.lanes)
-
-
-@dataclass(frozen=True)
-class Block:
-    """A run of consecutive terms, in the order channel, then taps. A last, shorter block is a prefix of a full one.
-
-    Blocks fix the order of the additions. They depend on the filter's shape alone, and so do a result's bits.
-    """
-
-    channels: int
-    taps: tuple[int, ...]
-
-    @property
-    def terms(self) -> int:
-        return self.channels * math.prod(self.taps)
-
-
-def reduction_block(geometry: Geometry[int]) -> Block:
-    room, taps = _BLOCK_TERMS, [1] * AXES
-    for axis in reversed(range(AXES)):
-        taps[axis] = _even(geometry.taps[axis], room)
-        room = room // taps[axis] if taps[axis] == geometry.taps[axis] else 1
-    room = min(room, _BLOCK_CHANNELS)
-    multiple = 16 if room >= 16 else 1  # whole vectors of channels, at any width
-    return Block(min(geometry.channels, _even(geometry.channels, room - room % multiple, multiple)), tuple(taps))
 
 
 @dataclass(frozen=True)
@@ -148,17 +73,19 @@ class Tiling:
 
     Along positions, sums have the halo's pitch, so that a vector may run on from one row into the next. The positions
     between the rows are junk, which is computed and never stored. Where rows are wide enough, the main loop takes them
-    one by one instead, and so can write the output itself.
+    one by one instead, and so can write the output itself. Where they are short, a copy of them for each tap leaves
+    no junk (`unfolds`), and the tile is one long line.
     """
 
     geometry: Geometry[int]
     micro: MicroKernel
     block: Block
     filter_in_place: bool  # the main loop reads the caller's filter, with no panel
-    input_is_ready: bool  # float32, with no prologue and no padding, and a copy would not pay
+    input_is_ready: bool  # a copy would change no value, and would not pay
     direct_item_bytes: int | None  # the output's, if writing an element twice is harmless
     tile: tuple[int, ...]
     tile_filters: int
+    unfolds: bool = False  # each tap of the last axis is a phase of its own
 
     @property
     def groups(self) -> int:
@@ -166,7 +93,7 @@ class Tiling:
 
     @property
     def filters(self) -> int:
-        return self.geometry.groups if self.micro.depthwise else self.geometry.filters
+        return self.micro.filters_of(self.geometry)
 
     @property
     def tiles(self) -> int:
@@ -179,7 +106,15 @@ class Tiling:
     @cached_property
     def halo(self) -> tuple[HaloAxis, ...]:
         parts = zip(self.tile, self.block.taps, self.geometry.stride, self.geometry.dilation, strict=True)
-        return tuple(HaloAxis.of(*each, self.micro.along_filters) for each in parts)
+        *outer, last = (HaloAxis.of(*each, self.micro.along_filters) for each in parts)
+        return *outer, HaloAxis(self.block.taps[-1], self.tile[-1], 0, last.stride) if self.unfolds else last
+
+    @cached_property
+    def joins_rows(self) -> bool:
+        """Whether several rows of positions follow one another without a gap, both in the halo and in the output."""
+        (*outer, rows, width), (*_, row_step, step) = self.tile, self.geometry.output_step
+        is_whole = width == self.halo[-1].length == self.geometry.out_size[-1] and row_step == width * step
+        return is_whole and not self.micro.along_filters and math.prod(outer) == 1 < rows
 
     @cached_property
     def writes_directly(self) -> bool:
@@ -187,7 +122,7 @@ class Tiling:
         geometry, lanes = self.geometry, self.micro.lanes
         if self.micro.along_filters:
             return geometry.output_channel_step == self.direct_item_bytes and self.filters % lanes == 0
-        width = self.tile[-1]
+        width = math.prod(self.tile) if self.joins_rows else self.tile[-1]
         # Each line then ends on a whole vector, and must have enough of them to hide the FMA's latency.
         suits_lines = (
             round_up(width, lanes) <= self.halo[-1].length + width // 16 and width * self.micro.rows >= 7 * lanes
@@ -196,9 +131,15 @@ class Tiling:
         return suits and geometry.output_step[-1] == self.direct_item_bytes
 
     @property
+    def keeps_zeros(self) -> bool:
+        """Whether zero padding has the same place in every task's halo, which starts out as zeros."""
+        parts = zip(self.geometry.padding, self.tile, self.geometry.out_size, strict=True)
+        return self.block.taps == self.geometry.taps and all(tile == size for padded, tile, size in parts if padded)
+
+    @property
     def by_lines(self) -> bool:
         """Whether the main loop takes one line of the tile at a time."""
-        return self.writes_directly and not self.micro.along_filters
+        return self.writes_directly and not (self.micro.along_filters or self.joins_rows)
 
     @property
     def line_step(self) -> tuple[int, ...]:
@@ -214,6 +155,8 @@ class Tiling:
         """Of a last tile, which starts early if need be, and so does some outputs again."""
         if not self.writes_directly:
             return (1,) * AXES
+        if self.joins_rows:
+            return (*[1] * (AXES - 2), ceil_div(self.micro.lanes, self.tile[-1]), 1)
         if not self.micro.along_filters:
             return (*[1] * (AXES - 1), self.micro.lanes)
         return tuple(size if math.prod(self.tile[:i]) > 1 else 1 for i, size in enumerate(self.tile))
@@ -226,7 +169,12 @@ class Tiling:
             return False
         if self.micro.along_filters:
             return not self.micro.depthwise or geometry.input_channel_step == FLOAT_BYTES
-        return self._input_steps[-1] == FLOAT_BYTES
+        return self.by_lines and self._input_steps[-1] == FLOAT_BYTES
+
+    @property
+    def masks_taps(self) -> bool:
+        """Whether each position has a word with a bit for each tap, which says if it reads the input or zeros."""
+        return self.input_in_place and self.micro.reads_pixels and any(self.geometry.padding)
 
     @property
     def halo_channels(self) -> int:
@@ -278,6 +226,8 @@ class Tiling:
 
     @property
     def panel_offset(self) -> int:
+        if self.masks_taps:
+            return round_up(self.micro.masks_offset + self.positions * WORD_BYTES, LINE_BYTES)
         if self.input_in_place:
             return 0
         if self.micro.along_filters:
@@ -299,8 +249,22 @@ class Tiling:
         return self.gain_offset + round_up(self.tile_filters * FLOAT_BYTES, LINE_BYTES)
 
     @cached_property
+    def transposes_sums(self) -> bool:
+        """Whether the epilogue needs them as [filter][position], in a second area, to store whole vectors."""
+        geometry = self.geometry
+        return self.micro.along_filters and abs(geometry.output_channel_step) > abs(geometry.output_step[-1]) > 0
+
+    @property
+    def transposed_row_step(self) -> int:
+        return _odd_lines((self.positions + self.micro.lanes) * FLOAT_BYTES)
+
+    @property
     def scratch_bytes(self) -> int:
         """Of one thread."""
+        return self.transposed_offset + self.transposes_sums * self.tile_filters * self.transposed_row_step
+
+    @cached_property
+    def transposed_offset(self) -> int:
         keeps_sums = not self.writes_directly or self.block.terms < self.geometry.channels * math.prod(
             self.geometry.taps
         )
@@ -360,37 +324,3 @@ def term_step(geometry: Geometry[int]) -> int | None:
     if all(outer == size * step for (_, outer), (size, step) in itertools.pairwise(spans)):
         return spans[-1][1] if spans else FLOAT_BYTES
     return None
-
-
-def _tile(geometry: Geometry[int], micro: MicroKernel, positions: int) -> tuple[int, ...]:
-    """A box of about so many positions, filled from the innermost axis."""
-    *outer_sizes, out_width = geometry.out_size
-    if math.prod(geometry.taps[:-1]) > 1:
-        width = _even(out_width, min(positions, _HALO_WIDTH))
-    else:
-        whole_strips = micro.rows if micro.along_filters else micro.columns
-        width = min(out_width, _even(out_width, positions, min(positions, whole_strips)))
-    tile = [width]
-    for size in reversed(outer_sizes):
-        tile.insert(0, _even(size, positions // math.prod(tile)))
-    return tuple(tile)
-
-
-def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
-    """Those worth costing. There is always one, since a single position's scratch is small."""
-    geometry, micro = geometry_of(problem), micro_kernel(problem, machine)
-    block = reduction_block(geometry)
-    in_place = not micro.along_filters and problem.weight.dtype == "float32" and term_step(geometry) == FLOAT_BYTES
-    filters = geometry.groups if micro.depthwise else geometry.filters
-    multiple = micro.columns if micro.along_filters else micro.rows
-    most = round_up(filters, micro.lanes if micro.along_filters else 1)
-    budget = _DEPTHWISE_SCRATCH_BYTES if micro.depthwise else machine.l2_bytes * 7 // 8
-    ready = problem.input.dtype == "float32" and not (problem.transforms_input or problem.upsamples)
-    ready &= all(axis.padded_size == axis.size for axis in problem.axes)
-    ready &= micro.along_filters or filters <= _MOST_IN_PLACE_FILTERS
-    ways = in_place, ready, None if problem.residual else problem.output.item_bytes
-    tiles = dict.fromkeys(_tile(geometry, micro, positions) for positions in _TILE_POSITIONS)
-    for tile_filters in dict.fromkeys(min(most, _even(filters, limit, multiple)) for limit in _TILE_FILTERS):
-        options = (Tiling(geometry, micro, block, *ways, tile, tile_filters) for tile in tiles)
-        fitting = (tiling for tiling in options if tiling.scratch_bytes <= budget or math.prod(tiling.tile) == 1)
-        yield from itertools.islice(fitting, 4)  # past the largest few, overheads only grow

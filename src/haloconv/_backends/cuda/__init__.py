@@ -1,16 +1,16 @@
-"""The CUDA back end. Planning is pure; only `driver.py`, `compiler.py` and `program.py` need NVIDIA's packages."""
+"""The CUDA back end. Planning is pure; only `driver`, `compiler`, `program` and `timer` need NVIDIA's packages."""
 
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
 from haloconv._backends import Program
-from haloconv._backends.cuda import compiler, direct, fma, geometry, halo, plain, warp
+from haloconv._backends.cuda import compiler, direct, fma, geometry, gradient, halo, plain, regroup, warp
 from haloconv._backends.cuda.choice import CudaChoice
 from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.target import Target
 from haloconv._errors import BackendError
-from haloconv._problem import Problem
+from haloconv._problem import FilterGradient, Problem
 
 _FAMILIES: dict[str, ModuleType] = {
     "wgmma": halo,
@@ -24,12 +24,20 @@ KERNELS = tuple(_FAMILIES)
 
 
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
+    if isinstance(problem, FilterGradient):
+        return gradient.why_not(kernel, problem, target)
     reason: str | None = _FAMILIES[kernel].why_not(kernel, geometry.simplified(problem), target)
     return reason
 
 
 def candidates(kernel: str, problem: Problem, target: Target) -> Iterable[CudaChoice[Any]]:
+    if isinstance(problem, FilterGradient):
+        return list(gradient.candidates(kernel, problem, target))
     return list(_FAMILIES[kernel].candidates(kernel, geometry.simplified(problem), target))
+
+
+def regrouping(problem: Problem, tap_places: tuple[int, ...], target: Target) -> CudaChoice[Any] | None:
+    return regroup.candidate(problem, tap_places, target)
 
 
 def _driver() -> Any:
@@ -43,6 +51,15 @@ def device_count() -> int:
         return int(_driver().device_count())
     except BackendError:
         return 0
+
+
+def why_no_device() -> str:
+    """What to install, where `device_count` is 0."""
+    try:
+        _driver().device_count()
+    except BackendError as error:
+        return str(error)
+    return "the CUDA driver shows no card"
 
 
 def versions() -> dict[str, str]:
@@ -65,9 +82,9 @@ def target(ordinal: int) -> Target:
 
 
 def build(choice: CudaChoice[Any], ordinal: int) -> Program:
-    from haloconv._backends.cuda.program import CudaProgram
+    from haloconv._backends.cuda.program import ChainProgram, CudaProgram
 
-    return CudaProgram(choice, ordinal)
+    return (ChainProgram if choice.copies or choice.join_launch else CudaProgram)(choice, ordinal)
 
 
 def kernel(launch: Launch, ordinal: int) -> Callable[[tuple[int, ...], int], None]:
@@ -91,10 +108,10 @@ def allocate(nbytes: int, ordinal: int) -> tuple[object, int]:
 def copy(to: int, source: int, nbytes: int, ordinal: int, stream: int) -> None:
     driver = _driver()
     with driver.current(ordinal):
-        driver.checked(driver.cu.cuMemcpyDtoDAsync(to, source, nbytes, stream))
+        driver.checked(driver.cu.cuMemcpyDtoDAsync(to, source, nbytes, stream or driver.LEGACY_STREAM))
 
 
 def synchronize(ordinal: int) -> None:
     driver = _driver()
     with driver.current(ordinal):
-        driver.checked(driver.cu.cuStreamSynchronize(0))
+        driver.checked(driver.cu.cuStreamSynchronize(driver.LEGACY_STREAM))

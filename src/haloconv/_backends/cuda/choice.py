@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
 from haloconv._backends.cuda import cost
-from haloconv._backends.cuda.launch import Launch
+from haloconv._backends.cuda.launch import Copy, Launch
 from haloconv._backends.cuda.pack import Packing
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Problem
@@ -47,7 +47,17 @@ class CudaChoice(ABC, Generic[Config]):
 
     @property
     def pack_launch(self) -> Launch | None:
-        return self.packing.launch(self.problem.weight) if self.packing else None
+        return self.packing.launch(self.problem) if self.packing else None
+
+    @property
+    def copies(self) -> tuple[Copy, ...]:
+        """What comes before `launch`."""
+        return ()
+
+    @property
+    def join_launch(self) -> Launch | None:
+        """What follows `launch`, with the same pointers."""
+        return None
 
     @property
     def packed_bytes(self) -> int:

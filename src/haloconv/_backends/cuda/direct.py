@@ -11,6 +11,7 @@ from haloconv._backends.cuda.launch import Launch
 from haloconv._backends.cuda.source import stub
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Problem, ceil_div
+from haloconv._strides import widest_run
 
 _THREADS = 128
 # A thread's rows and columns. With one column, a warp's stores are adjacent even where they cannot be wide.
@@ -68,10 +69,8 @@ class DirectChoice(CudaChoice[DirectConfig]):
         if self._along_channels and _is_depthwise(problem):
             return self.config.channels
         if self._along_channels:  # the run sets the order of the sum
-            return 1 if problem.batch_invariant else geometry.widest_run(problem.input, 1, 4, problem.in_channels)
-        return (
-            geometry.widest_run(problem.input, -1, self.config.columns * x.stride | 8) if geometry.keeps_runs(x) else 1
-        )
+            return 1 if problem.batch_invariant else widest_run(problem.input, 1, 4, problem.in_channels)
+        return widest_run(problem.input, -1, self.config.columns * x.stride | 8) if geometry.keeps_runs(x) else 1
 
     @property
     def _filter_channels(self) -> int:
@@ -218,7 +217,7 @@ class DirectChoice(CudaChoice[DirectConfig]):
 
 def _thread_channels(problem: Problem) -> list[int]:
     if _is_depthwise(problem):
-        widest = geometry.widest_run(problem.input, 1)
+        widest = widest_run(problem.input, 1)
         return [count for count in (2, 4, 8) if count <= widest] or [1]
     filters = problem.out_channels
     counts = [count for count in (1, 2, 3, 4, 8) if filters % count == 0 or (problem.groups == 1 and count in (4, 8))]
@@ -242,6 +241,8 @@ def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[Direct
 
 
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
+    if not problem.multiplies:
+        return "it needs a filter"
     if len(problem.axes) > 2:
         return "it has at most two spatial axes"
     if max(max(axis.window, axis.stride) for axis in problem.axes) > _MOST_WINDOW:

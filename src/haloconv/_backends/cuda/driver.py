@@ -19,6 +19,9 @@ except ImportError as error:
 
 __all__ = ["checked", "context", "cu", "current", "device_count", "entry_point", "target", "toolchain"]
 
+# Stream 0 as launches and the array libraries mean it. To the bindings, 0 may mean a stream of the thread's own, as
+# CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM decides.
+LEGACY_STREAM = 1
 _OLDEST_CAPABILITY = 75
 
 

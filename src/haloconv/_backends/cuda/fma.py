@@ -36,8 +36,8 @@ class FmaConfig:
 _SPAN_TERMS = 768  # the longest running sum; ending one costs as much as a few terms
 _CONFIGS = (
     FmaConfig(256, 64, 8, 4, 4, 2, 2),
-    FmaConfig(128, 128, 8, 4, 4, 2, 2),
-    FmaConfig(128, 128, 16, 4, 2, 2, 2),
+    FmaConfig(128, 128, 16, 4, 4, 2, 2),
+    FmaConfig(128, 128, 8, 4, 2, 2, 2),
     FmaConfig(64, 128, 16, 4, 2, 2, 3),
     FmaConfig(64, 64, 16, 4, 2, 1, 4),
     FmaConfig(32, 128, 16, 4, 2, 1, 3),

@@ -98,18 +98,6 @@ def is_channels_last(operand: Operand) -> bool:
     return operand.strides[1] == 1
 
 
-def widest_run(operand: Operand, axis: int, most: int = 8, length: int | None = None) -> int:
-    """The elements along an axis that one aligned access may take. `length` is that of a part, such as a group."""
-    axis %= len(operand.shape)
-    if operand.strides[axis] != 1:
-        return 1
-    others = (stride for i, stride in enumerate(operand.strides) if i != axis)
-    bits = most | operand.alignment // operand.item_bytes | (length or operand.shape[axis])
-    for stride in others:
-        bits |= stride
-    return bits & -bits
-
-
 def skewed_run(problem: Problem, most: int) -> int:
     """The run of pixels for a pointwise filter on NCHW, where a plane may start anywhere within a run.
 

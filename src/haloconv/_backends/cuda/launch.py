@@ -32,7 +32,7 @@ class Launch:
     threads: int
     shared_bytes: int
     values: tuple[int, ...]
-    maps: tuple[TensorMap, ...] = ()
+    maps: tuple[TensorMap | None, ...] = ()  # None for one that the kernel does not use
 
     @property
     def pointers_offset(self) -> int:
@@ -44,3 +44,12 @@ class Launch:
         head = bytes(self.pointers_offset + 8 * len(POINTERS))
         whole = head + struct.pack(f"{len(self.values)}Q", *(value % 2**64 for value in self.values))
         return whole + bytes(-len(whole) % 64)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A launch that writes an array to the workspace, in another form. Later launches read it there."""
+
+    pointer: str  # one of POINTERS; the launch gets it as "input"
+    offset: int  # in the workspace; the launch gets that place as "output"
+    launch: Launch

@@ -2,10 +2,11 @@
 
 from haloconv._backends.cuda import geometry
 from haloconv._backends.cuda.launch import Launch
-from haloconv._backends.cuda.params import divisor, float_bits
+from haloconv._backends.cuda.params import divisor
 from haloconv._backends.cuda.source import Setting, stub
 from haloconv._backends.cuda.target import Target
-from haloconv._problem import Operand, ceil_div, round_up
+from haloconv._problem import Operand, ceil_div, float_bits, round_up
+from haloconv._strides import widest_run
 
 MOMENT_FLOATS = 4
 _THREADS = 256
@@ -18,7 +19,7 @@ def gather_moments(image: Operand, target: Target) -> tuple[Launch, int]:
     """From "input", of shape [N, C, pixels], to "moments". Also returns the parts of a sample."""
     batch, channels, pixels = image.shape
     channels_last = geometry.is_channels_last(image)
-    run = geometry.widest_run(image, 1 if channels_last else 2, 16 // image.item_bytes)
+    run = widest_run(image, 1 if channels_last else 2, 16 // image.item_bytes)
     my_channels = run if channels_last else 1
     channel_threads = min(1 << (ceil_div(channels, my_channels) - 1).bit_length(), 32 if channels_last else 8)
     channel_tiles, pixel_threads = ceil_div(channels, channel_threads * my_channels), _THREADS // channel_threads

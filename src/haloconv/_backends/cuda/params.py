@@ -3,11 +3,10 @@
 import functools
 import math
 
-import numpy as np
-
 from haloconv._backends.cuda import geometry
 from haloconv._backends.cuda.source import Setting
-from haloconv._problem import ACTIVATIONS, PADDING_MODES, Activation, Operand, Problem
+from haloconv._problem import ACTIVATIONS, PADDING_MODES, Activation, Operand, Problem, slope_bits
+from haloconv._strides import widest_run
 
 _OVERHANG = 2**16  # a tile's positions, channels and terms may run this far past the end
 
@@ -20,17 +19,14 @@ def is_large(problem: Problem, *counts: int) -> bool:
         for i, a in enumerate(problem.operands)
         if a
     ]
-    return max(*reaches, problem.output.size, problem.weight.size, *counts) >= 2**31 - _OVERHANG
+    gaps = reaches[1] + abs(problem.weight_gap) * problem.groups
+    return max(*reaches, gaps, problem.output.size, problem.weight.size, *counts) >= 2**31 - _OVERHANG
 
 
 def divisor(value: int, large: bool) -> tuple[int, int, int]:
     """n // value == high word of (2 n * multiplier) >> shift, for every n that fits a signed index."""
     shift = (value - 1).bit_length()
     return value, -(-(1 << ((63 if large else 31) + shift)) // value), shift
-
-
-def float_bits(value: float) -> int:
-    return int(np.float32(value).view(np.uint32))
 
 
 def _activation_number(activation: Activation | None) -> int:
@@ -50,6 +46,7 @@ def problem_settings(problem: Problem, large: bool) -> dict[str, Setting]:
         "DILATION": tuple(axis.dilation for axis in axes),
         "PADDING": tuple(1 + PADDING_MODES.index(a.mode) if a.padded_size > a.size else 0 for a in axes),
         "UPSAMPLE": tuple(axis.upsample for axis in axes),
+        "HAS_WEIGHT_GAP": problem.weight_gap != 0,
         "HAS_BIAS": problem.bias is not None,
         "HAS_RESIDUAL": problem.residual is not None,
         "HAS_SCALE": problem.scale is not None,
@@ -65,7 +62,7 @@ def problem_values(problem: Problem, large: bool) -> tuple[int, ...]:
     axes = problem.axes
     return (
         *divisor(problem.in_channels, large),
-        *(problem.out_channels, problem.terms, problem.groups, problem.batch, problem.pixels),
+        *(problem.out_channels, problem.terms * problem.multiplies, problem.groups, problem.batch, problem.pixels),
         *(axis.size for axis in axes),
         *(axis.pad_before for axis in axes),
         *(part for axis in axes for part in divisor(axis.out_size, large)),
@@ -76,7 +73,8 @@ def problem_values(problem: Problem, large: bool) -> tuple[int, ...]:
         *problem.output.strides,
         *(stride for a in (problem.scale, problem.shift) for stride in (a.strides if a else (0, 0))),
         *(a.strides[0] if a else 0 for a in (problem.bias, problem.gain)),
-        *(float_bits(a.slope) if a else 0 for a in (problem.activation, problem.input_activation)),
+        *map(slope_bits, (problem.activation, problem.input_activation)),
+        problem.weight_gap,
     )
 
 
@@ -87,8 +85,8 @@ def _written(problem: Problem) -> list[Operand]:
 def output_run(problem: Problem, most: int = 8) -> int:
     """The elements that one store of the output, and one load of the residual, may take."""
     if geometry.is_channels_last(problem.output):
-        return min(geometry.widest_run(image, 1, most, problem.out_channels) for image in _written(problem))
-    return min(geometry.widest_run(image, -1, most) for image in _written(problem))
+        return min(widest_run(image, 1, most, problem.out_channels) for image in _written(problem))
+    return min(widest_run(image, -1, most) for image in _written(problem))
 
 
 def _dense_planes(problem: Problem) -> list[Operand]:
@@ -103,7 +101,7 @@ def epilogue_run(problem: Problem, channels: int, pixels: int) -> int:
     """The run of `register_epilogue.cuh`, where a thread holds `channels` x `pixels` outputs."""
     if geometry.is_channels_last(problem.output):
         return output_run(problem, channels)
-    runs = [geometry.widest_run(row, -1, pixels) for row in _dense_planes(problem)]
+    runs = [widest_run(row, -1, pixels) for row in _dense_planes(problem)]
     return min(runs) if runs else output_run(problem, pixels)
 
 
@@ -120,15 +118,15 @@ def matrix_settings(problem: Problem, term_run: int, pixel_run: int) -> dict[str
     """For `matrices.cuh`: the order of terms, and the direction and width of loads, up to the given runs."""
     input, weight = problem.input, problem.weight
     along_terms = geometry.is_channels_last(input) and problem.in_channels > 1
-    input_run = geometry.widest_run(input, 1, term_run, problem.in_channels) if along_terms else 1
+    input_run = widest_run(input, 1, term_run, problem.in_channels) if along_terms else 1
     if not along_terms and problem.axes[-1].is_identity:
-        input_run = geometry.widest_run(input, -1, pixel_run)
+        input_run = widest_run(input, -1, pixel_run)
     # The order of terms is the order of the sum, so it may not depend on alignment or on the batch.
     channels_fastest = along_terms or geometry.is_channels_last(weight)
     if matrix := geometry.dense_terms(weight, channels_fastest):
-        filter_run = geometry.widest_run(matrix, 1, term_run)
+        filter_run = widest_run(matrix, 1, term_run)
     else:
-        filter_run = geometry.widest_run(weight, 1, term_run) if channels_fastest else 1
+        filter_run = widest_run(weight, 1, term_run) if channels_fastest else 1
     return {
         "CHANNELS_FASTEST": channels_fastest,
         "DENSE_TERMS": matrix is not None,

@@ -56,6 +56,8 @@ def _encode(view: TensorMap, address: int) -> bytes:
 
 
 class Kernel:
+    """One launch, ready on one card. Call it with the addresses of POINTERS and a stream."""
+
     def __init__(self, launch: Launch, ordinal: int) -> None:
         self._launch, self._ordinal = launch, ordinal
         self._function = _function(launch.name, launch.stub, ordinal)
@@ -75,11 +77,10 @@ class Kernel:
         self._addresses: tuple[int, ...] = ()
         self._stream: int | None = None
 
-        # Slots for maps that a kernel does not use repeat the first one.
         self._maps = [
             (POINTERS.index(view.pointer), view, ctypes.c_void_p(self._parameter + MAP_BYTES * i))
             for i, view in enumerate(launch.maps)
-            if view not in launch.maps[:i]
+            if view
         ]
         self._config = config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
@@ -94,6 +95,7 @@ class Kernel:
         self._launch_now = functools.partial(_LAUNCH, *handles, ctypes.byref(self._parameter_list), None)
 
     def _point_at(self, addresses: tuple[int, ...]) -> None:
+        """Rewrites the parameter's head: its tensor maps and pointers. After an error, all maps are made anew."""
         before, self._addresses = self._addresses, ()
         if head := self._heads.get(addresses):
             self._head[:], self._addresses = head, addresses
@@ -135,9 +137,11 @@ class CudaProgram:
             self._packer(choice.problem.weight.alignment % 16)
 
     def _packer(self, misalignment: int) -> Kernel:
-        packing, weight = self._choice.packing, self._choice.problem.weight
+        packing, problem = self._choice.packing, self._choice.problem
         assert packing is not None
-        launch = packing.launch(replace(weight, alignment=misalignment & -misalignment or 16))
+        launch = packing.launch(
+            replace(problem, weight=replace(problem.weight, alignment=misalignment & -misalignment or 16))
+        )
         return self._packers.setdefault(misalignment, Kernel(launch, self._ordinal))
 
     def pack(self, weight: int, packed: int, stream: int) -> None:
@@ -147,3 +151,23 @@ class CudaProgram:
         self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int, *more: int
     ) -> None:
         self._main((input, weight, bias, residual, output, workspace, *more), stream)
+
+
+class ChainProgram(CudaProgram):
+    """For a choice with launches before or after its own."""
+
+    def __init__(self, choice: CudaChoice[Any], ordinal: int) -> None:
+        super().__init__(choice, ordinal)
+        self._copies = [(POINTERS.index(c.pointer), c.offset, Kernel(c.launch, ordinal)) for c in choice.copies]
+        self._join = Kernel(join, ordinal) if (join := choice.join_launch) else None
+
+    def run(
+        self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int, *more: int
+    ) -> None:
+        addresses = [input, weight, bias, residual, output, workspace, *more]
+        for pointer, offset, copy in self._copies:
+            copy((addresses[pointer], 0, 0, 0, workspace + offset), stream)
+            addresses[pointer] = workspace + offset
+        self._main(tuple(addresses), stream)
+        if self._join:
+            self._join((0, 0, 0, 0, output, workspace), stream)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from importlib import resources
 
 _INCLUDE = re.compile(r'^#include "([\w.]+)"$', re.MULTILINE)
+_NAMESPACE = re.compile(r"^(?=namespace )|(?<=^\}  // namespace\n)", re.MULTILINE)
 _TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat", "tf32": "TF32", "int32": "int", "int64": "i64"}
 
 Setting = int | bool | str | tuple[int, ...]
@@ -25,10 +26,18 @@ def _declaration(name: str, value: Setting) -> str:
     return f"constexpr {type(value).__name__} {name} = {str(value).lower()};"
 
 
-def stub(file: str, settings: Mapping[str, Setting], macros: str = "") -> str:
+def declarations(settings: Mapping[str, Setting]) -> str:
     """A dtype's name becomes a type, a tuple a function of the axis, and the rest constants."""
-    declarations = "\n".join(_declaration(name, value) for name, value in settings.items())
-    return f'{macros}#include "ptx.cuh"\n{declarations}\n#include "{file}"\n'
+    return "".join(_declaration(name, value) + "\n" for name, value in settings.items())
+
+
+def namespace(name: str, file: str, settings: Mapping[str, Setting]) -> str:
+    """A copy of a file, and of all that it includes, with settings of its own."""
+    return f'namespace {name} {{\n{declarations(settings)}#include "{file}"\n}}  // namespace\n'
+
+
+def stub(file: str, settings: Mapping[str, Setting], macros: str = "", preamble: str = "") -> str:
+    return f'{macros}#include "ptx.cuh"\n{declarations(settings)}{preamble}#include "{file}"\n'
 
 
 def wgmma_macros(columns: int) -> str:
@@ -43,7 +52,10 @@ def wgmma_macros(columns: int) -> str:
 
 
 def inline_includes(text: str, files: Mapping[str, str] | None = None) -> str:
-    """One self-contained translation unit, with each file once. `files` stand in for those of the same name."""
+    """One self-contained translation unit, with each file once, and once more in each of the stub's namespaces.
+
+    `files` stand in for those of the same name.
+    """
     seen: set[str] = set()
 
     def expand(name: str, body: str) -> str:
@@ -56,4 +68,10 @@ def inline_includes(text: str, files: Mapping[str, str] | None = None) -> str:
 
         return f'#line 1 "{name}"\n{_INCLUDE.sub(include, body)}'
 
-    return expand("stub.cu", text)
+    parts = []
+    for part in _NAMESPACE.split(text):
+        outside = set(seen)
+        parts.append(expand("stub.cu", part))
+        if part.startswith("namespace "):
+            seen.intersection_update(outside)
+    return "".join(parts)

@@ -15,7 +15,9 @@ _MOST_GRAPH_CALLS = 50
 
 
 def measure(runs: Sequence[Callable[[int], None]], expected_seconds: float, ordinal: int, after: int) -> list[float]:
+    """The seconds of each run, which takes a stream. They start once the stream `after` has done its work."""
     calls = max(1, min(_MOST_GRAPH_CALLS, int(_GRAPH_SECONDS / expected_seconds)))
+    after = after or driver.LEGACY_STREAM
     with driver.current(ordinal), contextlib.ExitStack() as cleanup:
 
         def owned(result: tuple[Any, ...], destroy: Callable[[Any], object]) -> Any:

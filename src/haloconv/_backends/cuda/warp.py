@@ -12,6 +12,7 @@ from haloconv._backends.cuda.operands import operand_type, products, why_no_tens
 from haloconv._backends.cuda.source import Setting, stub
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Axis, Problem, ceil_div, round_up
+from haloconv._strides import widest_run
 
 _TILES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (4, 2), (4, 4), (1, 8), (2, 8))  # fragments, octets
 
@@ -239,7 +240,7 @@ class WarpChoice(CudaChoice[WarpConfig]):
 
 
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
-    return why_no_tensor_cores(problem, target)
+    return why_no_tensor_cores(problem, target) if problem.multiplies else "it needs a filter"
 
 
 def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[WarpChoice]:
@@ -252,7 +253,7 @@ def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[WarpCh
         if 8 * fragments >= max(problem.out_channels, 9):
             continue
         run = geometry.skewed_run(problem, min(octets, unit))
-        can_skew = run >= 4 and run > geometry.widest_run(problem.input, -1)
+        can_skew = run >= 4 and run > widest_run(problem.input, -1)
         for split in splits:
             for skewed in (False, True)[: 1 + can_skew]:
                 choice = WarpChoice(kernel, problem, target, WarpConfig(fragments, octets, split, skewed))

@@ -7,15 +7,16 @@ import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from haloconv._backends import Program
+from haloconv._backends import Program, allocate_on_host
 from haloconv._backends.vulkan import adapter, memory, program
 from haloconv._backends.vulkan.choices import TILES, Choice, Direct, DirectConfig, Tiled
 from haloconv._backends.vulkan.pieces import Split
 from haloconv._backends.vulkan.target import Target
 from haloconv._errors import ArgumentError
-from haloconv._problem import Problem
+from haloconv._problem import FilterGradient, Problem
 
 KERNELS = ("tiled", "direct", "plain")
+_TERMS_PER_TURN = 7  # of the tiled shader's loops: the shortest step has 8, and leaving a loop takes a turn too
 
 
 def target(ordinal: int) -> Target:
@@ -23,20 +24,33 @@ def target(ordinal: int) -> Target:
 
 
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
-    """Every family runs every valid problem, and so a problem that cannot be cut to size is refused outright."""
+    """What "tiled" cannot run, no family can, and so that is refused outright."""
+    if isinstance(problem, FilterGradient):
+        raise ArgumentError("backend='vulkan' has no kernels for a filter's gradient; use cpu or cuda")
     if (nbytes := Split(problem, target, on_host=True).staged_bytes) > target.binding_bytes:
         raise ArgumentError(
             f"weight has shape {problem.weight.shape}, so that one output reads {nbytes} bytes, "
             f"but {target} binds at most {target.binding_bytes}"
         )
+    if problem.terms > (most_terms := _TERMS_PER_TURN * target.most_loop_turns):
+        raise ArgumentError(
+            f"weight has shape {problem.weight.shape}, so that one output sums {problem.terms} products, "
+            f"but {target} takes at most {most_terms}; use backend='cpu'"
+        )
+    if kernel != "tiled" and problem.in_channels * (problem.taps + 2) >= target.most_loop_turns:
+        return f"{target} would cut its loops over {problem.terms} products short"
     return None
 
 
 def candidates(kernel: str, problem: Problem, target: Target) -> Sequence[Choice[Any]]:
     if kernel == "tiled":
         return [Tiled(kernel, problem, target, config) for config in TILES if config.fits(target)]
-    blocks = [(1, 1)] if kernel == "plain" else [(1, 1), (1, 4), (4, 1), (4, 2), (4, 4), (8, 1), (8, 2), (8, 4)]
+    blocks = [(1, 1)] if kernel == "plain" else [(1, 1), (1, 4), (4, 1), (4, 2), (4, 4), (8, 1), (8, 4)]
     return [Direct(kernel, problem, target, DirectConfig(*block)) for block in blocks]
+
+
+def regrouping(problem: Problem, tap_places: tuple[int, ...], target: Target) -> None:
+    """The kernels read any filter in place."""
 
 
 def build(choice: Choice[Any], ordinal: int) -> Program:
@@ -59,8 +73,7 @@ def measure(runs: Sequence[Callable[[int], None]], expected_seconds: float, ordi
 
 def allocate(nbytes: int, ordinal: int) -> tuple[object, int]:
     """On the host, where the arrays of a library that lends no allocator are."""
-    owner = ctypes.create_string_buffer(nbytes)
-    return owner, ctypes.addressof(owner)
+    return allocate_on_host(nbytes)
 
 
 def copy(to: int, source: int, nbytes: int, ordinal: int, stream: int) -> None:

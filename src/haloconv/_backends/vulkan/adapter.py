@@ -29,7 +29,13 @@ def _wgpu() -> Any:
 
 @functools.cache
 def _handles() -> list[Any]:
-    found = [each for each in _wgpu().gpu.enumerate_adapters_sync() if each.info["backend_type"] == "Vulkan"]
+    wgpu = _wgpu()
+    from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+    # Looking for OpenGL too would load Mesa's LLVM for the whole process, after which importing Triton crashes.
+    with contextlib.suppress(RuntimeError):  # the program has started wgpu itself
+        set_instance_extras(backends=["Primary"])
+    found = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] == "Vulkan"]
     kinds = list(_KINDS)
     return sorted(found, key=lambda each: kinds.index(_kind(each)))
 

@@ -95,9 +95,6 @@ class TiledConfig:
 TILES = (
     TiledConfig(128, 128, 16, 2, 2),
     TiledConfig(128, 128, 8, 2, 2),
-    TiledConfig(128, 128, 8, 4, 2),
-    TiledConfig(256, 64, 8, 4, 2),
-    TiledConfig(256, 128, 8, 4, 2),
     TiledConfig(128, 64, 16, 2, 2),
     TiledConfig(64, 128, 16, 2, 2),
     TiledConfig(64, 64, 16, 2, 1),
@@ -127,13 +124,15 @@ class Tiled(Choice[TiledConfig]):
         input, weight = piece.operand("input"), piece.operand("weight")
         # The order of terms is the order of the sum, so it may depend on neither the piece nor the batch.
         channels_fastest = problem.in_channels > 1 and 1 in (problem.input.strides[1], problem.weight.strides[1])
-        order = [*range(2, len(weight.shape)), 1] if channels_fastest else range(1, len(weight.shape))
+        order = [*range(3, len(weight.shape)), 2] if channels_fastest else range(2, len(weight.shape))
         dense_terms = all(
             weight.shape[axis] == 1
             or weight.strides[axis] == math.prod(weight.shape[inner] for inner in order[i + 1 :])
             for i, axis in enumerate(order)
         )
-        aligned = (problem.terms | weight.strides[0] | weight.alignment // weight.item_bytes) % 4 == 0
+        aligned = (
+            problem.terms | weight.strides[0] | weight.strides[1] | weight.alignment // weight.item_bytes
+        ) % 4 == 0
         runs = shader.output_runs(piece, along_pixels=True) | {
             "input": runs_along(input, 1, problem.in_channels) if channels_fastest else 1,
             "weight": 4 if dense_terms and aligned else 1,
@@ -142,7 +141,7 @@ class Tiled(Choice[TiledConfig]):
         settings = {
             "channels_fastest": channels_fastest,
             "dense_terms": dense_terms,
-            "along_terms": {"input": input.strides[1] == 1, "weight": weight.strides[0] != 1},
+            "along_terms": {"input": input.strides[1] == 1, "weight": weight.strides[1] != 1},
             "tile": config,
             "span": _SPAN_TERMS,
         }

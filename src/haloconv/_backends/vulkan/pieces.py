@@ -12,9 +12,10 @@ from functools import cached_property
 
 from haloconv._backends.vulkan.target import OFFSET_ALIGNMENT, Target
 from haloconv._problem import MAX_ALIGNMENT, Axis, Operand, Problem, ceil_div, round_up
-from haloconv._strides import dense_strides, memory_order
+from haloconv._strides import dense_strides, memory_order, telling_strides
 
 NAMES = ("input", "weight", "bias", "residual", "output", "scale", "shift", "gain")  # as `Problem.operands`
+_NO_SKEWS = (0,) * len(NAMES)
 _MOST_PIXELS = 2**30  # with a tile's overhang, their numbers fit 32 bits
 _SPLIT_MULTIPLE = 4  # keeps vectors aligned
 
@@ -42,6 +43,13 @@ def _longest_range(axis: Axis, outputs: int) -> range:
     return range(min(span // axis.upsample + axis.upsample - 1, axis.size // axis.upsample))
 
 
+def _by_groups(problem: Problem) -> Operand:
+    """The filter as [groups, K / groups, C / groups, *taps]."""
+    weight = problem.weight
+    strides = (problem.out_channels * weight.strides[0] + problem.weight_gap, *weight.strides)
+    return replace(weight, shape=(problem.groups, problem.out_channels, *weight.shape[1:]), strides=strides)
+
+
 @dataclass(frozen=True)
 class Region:
     whole: Operand
@@ -64,7 +72,7 @@ class Region:
     @cached_property
     def in_place(self) -> Operand:
         bits = self.whole.alignment | self.start_bytes
-        strides = tuple(stride * (size > 1) for size, stride in zip(self.shape, self.whole.strides, strict=True))
+        strides = telling_strides(self.shape, self.whole.strides)
         return Operand(self.whole.dtype, self.shape, strides, bits & -bits)
 
     @cached_property
@@ -77,8 +85,7 @@ class Region:
 
     @cached_property
     def staged(self) -> Operand:
-        strides = (stride * (size > 1) for size, stride in zip(self.shape, self.dense_strides, strict=True))
-        return Operand(self.whole.dtype, self.shape, tuple(strides))
+        return Operand(self.whole.dtype, self.shape, telling_strides(self.shape, self.dense_strides))
 
     @property
     def staged_bytes(self) -> int:
@@ -86,7 +93,7 @@ class Region:
 
     def can_be_bound(self, target: Target) -> bool:
         first, last = self.in_place.extent
-        return first == 0 and not self.wraps and last + OFFSET_ALIGNMENT + MAX_ALIGNMENT <= target.binding_bytes
+        return not self.wraps and last - first + OFFSET_ALIGNMENT + MAX_ALIGNMENT <= target.binding_bytes
 
     def _cut(self, axis: int, part: slice) -> "Region":
         return replace(self, ranges=(*self.ranges[:axis], self.ranges[axis][part], *self.ranges[axis + 1 :]))
@@ -121,7 +128,7 @@ class Region:
             if part.can_be_bound(target):
                 yield part, place
                 continue
-            axis = max(range(len(place)), key=lambda i: (part.shape[i] - 1) * part.whole.strides[i])
+            axis = max(range(len(place)), key=lambda i: (part.shape[i] - 1) * abs(part.whole.strides[i]))
             half, first = part.shape[axis] // 2, place[axis].start
             for cut in slice(0, half), slice(half, part.shape[axis]):
                 within = (*place[:axis], slice(first + cut.start, first + cut.stop), *place[axis + 1 :])
@@ -135,6 +142,7 @@ class Piece:
     box: Box
     on_host: bool  # then every region is staged
     residual_is_output: bool = False
+    skews: tuple[int, ...] = _NO_SKEWS  # each operand's element zero in its buffer, modulo OFFSET_ALIGNMENT
 
     @cached_property
     def regions(self) -> Mapping[str, Region]:
@@ -143,12 +151,13 @@ class Piece:
         rows = range(groups[0] * problem.out_channels + filters.start, groups[-1] * problem.out_channels + filters.stop)
         ranges = {
             "input": (samples, channels, *map(_input_range, problem.axes, outputs)),
-            "weight": (rows, *map(range, problem.weight.shape[1:])),
+            "weight": (groups, filters, *map(range, problem.weight.shape[1:])),
             **dict.fromkeys(("residual", "output"), (samples, rows, *outputs)),
             **dict.fromkeys(("scale", "shift"), (samples, channels)),
             **dict.fromkeys(("bias", "gain"), (rows,)),
         }
-        return {name: Region(a, ranges[name]) for name, a in zip(NAMES, problem.operands, strict=True) if a}
+        operands = dict(zip(NAMES, problem.operands, strict=True)) | {"weight": _by_groups(problem)}
+        return {name: Region(operand, ranges[name]) for name, operand in operands.items() if operand}
 
     @cached_property
     def staged(self) -> frozenset[str]:
@@ -158,13 +167,13 @@ class Piece:
         """As the shader sees it."""
         return self.regions[name].staged if name in self.staged else self.regions[name].in_place
 
+    def start_bytes(self, name: str) -> int:
+        """Of a region's element zero in the buffer that the shader sees, but for a multiple of OFFSET_ALIGNMENT."""
+        return 0 if name in self.staged else self.skews[NAMES.index(name)] + self.regions[name].start_bytes
+
     @property
     def pixels(self) -> int:
         return len(self.box[0]) * math.prod(map(len, self.box[3:]))
-
-    @property
-    def staged_bytes(self) -> int:
-        return sum(self.regions[name].staged_bytes for name in self.staged)
 
 
 @dataclass(frozen=True)
@@ -173,6 +182,7 @@ class Split:
     target: Target
     on_host: bool
     residual_is_output: bool = False
+    skews: tuple[int, ...] = _NO_SKEWS
 
     @property
     def _sizes(self) -> tuple[int, ...]:
@@ -219,4 +229,4 @@ class Split:
             for size, side in zip(self._sizes, self.sides, strict=True)
         ]
         for box in itertools.product(*by_axis):
-            yield Piece(self.problem, self.target, box, self.on_host, self.residual_is_output)
+            yield Piece(self.problem, self.target, box, self.on_host, self.residual_is_output, self.skews)

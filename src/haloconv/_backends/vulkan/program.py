@@ -1,6 +1,5 @@
 """A built choice: for each piece it stages what cannot be bound, dispatches, and puts the output back."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,16 +8,26 @@ from haloconv._backends.vulkan import memory, shader
 from haloconv._backends.vulkan.adapter import Adapter, Binding, Kernel
 from haloconv._backends.vulkan.choices import Choice
 from haloconv._backends.vulkan.pieces import NAMES, Piece, Region, Split
+from haloconv._backends.vulkan.target import OFFSET_ALIGNMENT
+from haloconv._problem import Operand
+
+
+def _binding(operand: Operand, buffer: Any, start: int) -> Binding:
+    """`start` is the byte of element zero."""
+    first, last = operand.extent
+    return Binding(buffer, start + first, last - first)
 
 
 class Program:
     def __init__(self, choice: Choice[Any], adapter: Adapter) -> None:
         self._choice, self._adapter = choice, adapter
-        self._steps = functools.cache(self._prepare)
+        self._steps: dict[tuple[Any, ...], Split | list[tuple[Piece, Kernel]]] = {}
 
-    def _prepare(self, on_host: bool, residual_is_output: bool) -> Split | list[tuple[Piece, Kernel]]:
+    def _prepare(
+        self, on_host: bool, residual_is_output: bool, skews: tuple[int, ...]
+    ) -> Split | list[tuple[Piece, Kernel]]:
         """One piece is kept ready. Many would take memory that grows with the image."""
-        split = Split(self._choice.problem, self._choice.target, on_host, residual_is_output)
+        split = Split(self._choice.problem, self._choice.target, on_host, residual_is_output, skews)
         return list(self._kernels(split)) if split.count == 1 else split
 
     def _kernels(self, split: Split) -> Iterable[tuple[Piece, Kernel]]:
@@ -31,7 +40,10 @@ class Program:
         self, input: int, weight: int, bias: int, residual: int, output: int, workspace: int, stream: int, *more: int
     ) -> None:
         addresses = dict(zip(NAMES, (input, weight, bias, residual, output, *more), strict=False))
-        steps = self._steps(memory.is_on_host(input), residual == output)
+        on_host = memory.is_on_host(input)
+        skews = () if on_host else tuple(address % OFFSET_ALIGNMENT for address in addresses.values())
+        key = on_host, residual == output, skews
+        steps = self._steps.get(key) or self._steps.setdefault(key, self._prepare(*key))
         staging: dict[str, tuple[Region, Any]] = {}
         for piece, kernel in self._kernels(steps) if isinstance(steps, Split) else steps:
             bindings = {name: self._bind(piece, name, addresses, staging) for name in kernel.arrays}
@@ -46,7 +58,7 @@ class Program:
         region = piece.regions[name]
         if name not in piece.staged:
             buffer, start = memory.locate(addresses[name])
-            return Binding(buffer, start + region.start_bytes, region.in_place.extent[1])
+            return _binding(region.in_place, buffer, start + region.start_bytes)
         held, buffer = staging.get(name, (None, None))
         if buffer is None or buffer.size < region.staged_bytes:
             buffer = self._adapter.buffer(region.staged_bytes)
@@ -68,6 +80,4 @@ class Program:
             )
             ends = [(part.in_place, buffer, origin + part.start_bytes), (here, staged, corner)][:: -1 if back else 1]
             dispatch = shader.copy([(operand, start) for operand, _, start in ends], target)
-            adapter.run(
-                adapter.kernel(dispatch), [Binding(each, start, operand.extent[1]) for operand, each, start in ends]
-            )
+            adapter.run(adapter.kernel(dispatch), [_binding(*end) for end in ends])

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-import numpy as np
-
 from haloconv._backends.vulkan.pieces import Piece
 from haloconv._backends.vulkan.target import OFFSET_ALIGNMENT, Target
 from haloconv._errors import BackendError
-from haloconv._problem import Activation, Operand, ceil_div
+from haloconv._problem import Operand, ceil_div, slope_bits
+from haloconv._strides import widest_run
 
 INSTALL_HINT = "install haloconv with the extra vulkan"
 
@@ -55,11 +54,7 @@ def _dispatch(
 
 def runs_along(operand: Operand, axis: int, length: int | None = None) -> int:
     """4 if aligned vectors cover an axis, or each `length` of it; otherwise 1."""
-    axis %= len(operand.shape)
-    bits = operand.alignment // operand.item_bytes | (length or operand.shape[axis])
-    for i, stride in enumerate(operand.strides):
-        bits |= stride * (i != axis)
-    return 4 if operand.strides[axis] == 1 and bits % 4 == 0 else 1
+    return 4 if widest_run(operand, axis, 4, length) == 4 else 1
 
 
 def output_runs(piece: Piece, along_pixels: bool) -> dict[str, int]:
@@ -72,12 +67,10 @@ def output_runs(piece: Piece, along_pixels: bool) -> dict[str, int]:
 
 
 def _placement(name: str, operand: Operand, start_bytes: int) -> dict[str, int]:
+    lowest = operand.extent[0]  # where the binding starts, but for its alignment
+    origin_bytes = (start_bytes + lowest) % OFFSET_ALIGNMENT - lowest
     strides = {f"{name}_stride{i}": stride for i, stride in enumerate(operand.strides)}
-    return {f"{name}_origin": start_bytes % OFFSET_ALIGNMENT // operand.item_bytes, **strides}
-
-
-def _slope_bits(activation: Activation | None) -> int:
-    return int(np.float32(activation.slope if activation else 0).view(np.uint32))
+    return {f"{name}_origin": origin_bytes // operand.item_bytes, **strides}
 
 
 def convolution(
@@ -91,7 +84,7 @@ def convolution(
     """Adds to a family's own settings and values those that `kernels/problem.wgsl` reads."""
     problem, (_, _, filters, *outputs) = piece.problem, piece.box
     shared = {"filters": len(filters), "all_filters": piece.operand("output").shape[1], "pixels": piece.pixels}
-    shared |= {"slope": _slope_bits(problem.activation), "input_slope": _slope_bits(problem.input_activation)}
+    shared |= {"slope": slope_bits(problem.activation), "input_slope": slope_bits(problem.input_activation)}
     axes = []
     for i, (axis, span) in enumerate(zip(problem.axes, outputs, strict=True)):
         mode = axis.mode if axis.padded_size > axis.size else None
@@ -102,12 +95,14 @@ def convolution(
             f"corner{i}": span[0] * axis.stride - axis.pad_before,
         }
         shared[f"start{i}"] = piece.regions["input"].ranges[2 + i].start
-    for name, region in piece.regions.items():
-        shared |= _placement(name, piece.operand(name), 0 if name in piece.staged else region.start_bytes)
+    for name in piece.regions:
+        shared |= _placement(name, piece.operand(name), piece.start_bytes(name))
     common = {
         "arrays": {name: {"dtype": r.whole.dtype, "run": runs.get(name, 1)} for name, r in piece.regions.items()},
         "axes": axes,
         "channels": problem.in_channels,
+        "masked": problem.taps <= 32 and any(axis["mode"] == "zeros" for axis in axes),
+        "multiplies": problem.multiplies,
         "taps": problem.taps,
         "channels_last_output": piece.operand("output").strides[1] == 1,
         "activation": problem.activation and problem.activation.name,
@@ -119,7 +114,7 @@ def convolution(
     return _dispatch(kernel, {**common, **settings}, {**shared, **values}, workgroups, piece.target)
 
 
-COPY_THREADS = 256
+COPY_THREADS = 128  # as many as Vulkan guarantees
 
 
 def copy(ends: Sequence[tuple[Operand, int]], target: Target) -> Dispatch:

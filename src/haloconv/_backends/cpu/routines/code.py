@@ -43,7 +43,7 @@ class Int:
     __add__ = __radd__ = _binary("add")
     __mul__ = __rmul__ = _binary("mul")
     __sub__, __floordiv__, __mod__ = _binary("sub"), _binary("sdiv"), _binary("srem")
-    __and__, __or__, __rshift__ = _binary("and_"), _binary("or_"), _binary("ashr")
+    __and__, __or__, __lshift__, __rshift__ = _binary("and_"), _binary("or_"), _binary("shl"), _binary("ashr")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     equals, differs = _comparison("=="), _comparison("!=")
 
@@ -77,6 +77,12 @@ class Int:
 
     def store(self, value: Value, offset: "Int | int" = 0) -> None:
         self.code.builder.store(value, self.pointer(value.type, offset), align=1)
+
+    def prefetch(self, offset: "Int | int" = 0) -> None:
+        """Asks for a cache line, at any address: it cannot fault."""
+        module, signature = self.code.module, ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        function = module.globals.get("llvm.prefetch.p0") or ir.Function(module, signature, "llvm.prefetch.p0")
+        self.code.builder.call(function, [self.pointer(I8, offset), I32(0), I32(3), I32(1)])
 
     def word(self, index: "Int | int") -> "Int":
         return Int(self.code, self.load(I64, index * WORD_BYTES))

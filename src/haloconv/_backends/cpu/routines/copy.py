@@ -8,6 +8,7 @@ from haloconv._backends.cpu.routines.code import Code, Int, Value
 from haloconv._backends.cpu.routines.numerics import Floats, load
 from haloconv._problem import ITEM_BYTES, DType
 
+_ROWS_AHEAD = 4  # rows lie too far apart for the processor to foresee
 _WIDEST_TRANSPOSE = 8  # a square of 16 fills the registers, and few blocks of channels have room for it
 
 
@@ -43,6 +44,8 @@ def copy(code: Code, dtype: DType) -> None:
         with code.loop(0, rows) as row:
             to_row, source_row, last = to + row * to_row_step, source + row * row_step, columns - width
             with code.loop(0, last, width) as column:
+                if width > 1 and read is not zeros:
+                    source_row.prefetch(row_step * _ROWS_AHEAD + column * column_step)
                 to_row.store(read(source_row, column, width).value, column * to_step)
             to_row.store(read(source_row, last, width).value, last * to_step)
 
@@ -66,6 +69,8 @@ def copy(code: Code, dtype: DType) -> None:
         with code.loop(0, columns, width) as next_column, code.loop(0, rows, width) as next_row:
             row, column = next_row.min(rows - width), next_column.min(columns - width)
             corner = source + row * item_bytes + column * column_step
+            for i in range(width):
+                corner.prefetch(column_step * (width + i))
             square = _transpose(code, [load(corner, dtype, width, column_step * i).value for i in range(width)])
             for i, values in enumerate(square):
                 (to + row * to_row_step + column * FLOAT_BYTES).store(values, to_row_step * i)

@@ -1,5 +1,7 @@
 """From a task's sums to the output: gain, bias, residual, activation and the one rounding."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, Geometry, Schedule
@@ -23,6 +25,13 @@ class _Dimension(NamedTuple):
     bias_step: Int
     residual_step: Int
     output_step: Int
+
+
+def _joined(outer: _Dimension, inner: _Dimension) -> tuple[_Dimension, _Dimension]:
+    """As one long row, where each row starts at the end of the one before in all arrays."""
+    first, *others = (a.equals(b * inner.extent) for a, b in zip(outer[1:], inner[1:], strict=True))
+    rows = functools.reduce(operator.and_, others, first).choose(outer.extent, 1)
+    return outer._replace(extent=outer.extent // rows), inner._replace(extent=inner.extent * rows)
 
 
 class Finish(NamedTuple):
@@ -59,49 +68,54 @@ def epilogue(code: Code, along_filters: bool, finish: Finish, has_residual: bool
     job = read_job(job_address)
     geometry: Geometry[Int] = code.read(Geometry, job.geometry)
     schedule: Schedule[Int] = code.read(Schedule, job.schedule)
-    dtype = finish.dtype
-    lanes, item_bytes, item = code.machine.lanes, ITEM_BYTES[dtype], stored_type(dtype)
+    dtype, item_bytes, item = finish.dtype, ITEM_BYTES[finish.dtype], stored_type(finish.dtype)
 
     one_float, no_step = code.integer(FLOAT_BYTES), code.integer(0)
-    filter_bytes = one_float if along_filters else schedule.sums_row_step
-    position_bytes = schedule.sums_row_step if along_filters else one_float
+    filter_bytes = one_float if along_filters else schedule.epilogue_row_step
+    position_bytes = schedule.epilogue_row_step if along_filters else one_float
     channels = _Dimension(
         filters, filter_bytes, one_float, geometry.residual_channel_step, geometry.output_channel_step
     )
     sums_steps = [step * position_bytes for step in schedule.position_step]
     axes = list(map(_Dimension, extent, sums_steps, [no_step] * AXES, geometry.residual_step, geometry.output_step))
-    *outer, row = [*axes, channels] if along_filters else [channels, *axes]
+    *outer, row = [*axes, channels] if along_filters else [channels, *axes[:-2], *_joined(*axes[-2:])]
+    contiguous = row.output_step.equals(item_bytes)
 
-    # Whole vectors serve where the arrays are contiguous along a row. The last may overlap the one before it, unless
-    # there is a residual: that may be the output itself, and then an element must not be done twice.
-    contiguous = row.output_step.equals(item_bytes) & (row.extent >= lanes)
-    if has_residual:
-        whole = (contiguous & row.residual_step.equals(item_bytes)).choose(row.extent - row.extent % lanes, 0)
-    else:
-        whole = contiguous.choose(row.extent, 0)
-    buffer = code.stack(vector(item, lanes))  # for the rest, which is gathered and scattered lane by lane
-    buffer.store(narrow(Floats.zeros(code, lanes), dtype))
+    def store_rows(lanes: int) -> None:
+        # Whole vectors serve where the arrays are contiguous along a row. The last may overlap the one before it,
+        # unless there is a residual: that may be the output itself, and then an element must not be done twice.
+        if has_residual:
+            whole = (contiguous & row.residual_step.equals(item_bytes)).choose(row.extent - row.extent % lanes, 0)
+        else:
+            whole = (contiguous & (row.extent >= lanes)).choose(row.extent, 0)
+        buffer = code.stack(vector(item, lanes))  # for the rest, which is gathered and scattered lane by lane
+        buffer.store(narrow(Floats.zeros(code, lanes), dtype))
 
-    extents, *steps = zip(*outer, strict=True)
-    with code.loops(extents) as indices:
-        sums_row, bias_row, residual_row, output_row = (
-            corner + dot(indices, step) for corner, step in zip((sums, bias, residual, output), steps, strict=True)
-        )
+        extents, *steps = zip(*outer, strict=True)
+        with code.loops(extents) as indices:
+            sums_row, bias_row, residual_row, output_row = (
+                corner + dot(indices, step) for corner, step in zip((sums, bias, residual, output), steps, strict=True)
+            )
 
-        def results(column: Int, residuals: Int) -> Value:
-            total = load(sums_row, "float32", lanes, column * FLOAT_BYTES)
-            added = load(residuals, dtype, lanes) if has_residual else None
-            first = bias_row + column * FLOAT_BYTES if along_filters else bias_row
-            return finish(total, along_filters, first, geometry, schedule, added)
+            def results(column: Int, residuals: Int) -> Value:
+                total = load(sums_row, "float32", lanes, column * FLOAT_BYTES)
+                added = load(residuals, dtype, lanes) if has_residual else None
+                first = bias_row + column * FLOAT_BYTES if along_filters else bias_row
+                return finish(total, along_filters, first, geometry, schedule, added)
 
-        with code.loop(0, whole, lanes) as next_column:
-            column = next_column.min(whole - lanes)
-            output_row.store(results(column, residual_row + column * item_bytes), column * item_bytes)
-        with code.loop(whole, row.extent, lanes) as column:
-            count = (row.extent - column).min(lanes)
-            if has_residual:
+            with code.loop(0, whole, lanes) as next_column:
+                column = next_column.min(whole - lanes)
+                output_row.store(results(column, residual_row + column * item_bytes), column * item_bytes)
+            with code.loop(whole, row.extent, lanes) as column:
+                count = (row.extent - column).min(lanes)
+                if has_residual:
+                    with code.loop(0, count) as lane:
+                        buffer.store(residual_row.load(item, (column + lane) * row.residual_step), lane * item_bytes)
+                buffer.store(results(column, buffer))
                 with code.loop(0, count) as lane:
-                    buffer.store(residual_row.load(item, (column + lane) * row.residual_step), lane * item_bytes)
-            buffer.store(results(column, buffer))
-            with code.loop(0, count) as lane:
-                output_row.store(buffer.load(item, lane * item_bytes), (column + lane) * row.output_step)
+                    output_row.store(buffer.load(item, lane * item_bytes), (column + lane) * row.output_step)
+
+    if code.machine.lanes > 4:
+        with code.case(contiguous & (row.extent < code.machine.lanes)):
+            store_rows(4)
+    store_rows(code.machine.lanes)

@@ -1,25 +1,93 @@
-"""The main loop: a matrix product on a register tile. It knows nothing of layouts, padding or filter sizes."""
+"""The main loop: a matrix product on a register tile. It knows nothing of layouts or filter sizes."""
 
 import contextlib
+import functools
+import itertools
+import operator
 
+from haloconv._backends.cpu.blocking import MicroKernel
 from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, Schedule
 from haloconv._backends.cpu.routines.code import Code, Int, Variable
 from haloconv._backends.cpu.routines.epilogue import Finish
 from haloconv._backends.cpu.routines.numerics import Floats, broadcast, load
-from haloconv._backends.cpu.tiling import MicroKernel
 from haloconv._problem import ITEM_BYTES
 
 _UNROLL = 4  # terms for each turn of the loop: its counting would otherwise take issue slots from the FMAs
 
 
-def multiply(code: Code, micro: MicroKernel, finish: Finish | None) -> None:
+class _Products:
+    """Emits a register tile's sums. Every row multiplies the same shared vectors by an operand of its own."""
+
+    def __init__(
+        self, micro: MicroKernel, schedule: Schedule[Int], halo: Int, panel: Int, rows: list[Int], starts: list[Int]
+    ) -> None:
+        self.code, self.micro, self.schedule, self.rows = halo.code, micro, schedule, rows
+        self.offsets = [v * micro.lanes * FLOAT_BYTES for v in range(len(starts))]
+        if micro.along_filters:
+            strip = panel + starts[0] * schedule.block_terms * FLOAT_BYTES
+            self.shared_bases = [strip + offset for offset in self.offsets]
+            own_base = halo + (starts[0] * FLOAT_BYTES if micro.depthwise else 0)
+        else:
+            plane = halo + (rows[0] * schedule.halo_channel_step if micro.depthwise else 0)
+            self.shared_bases, own_base = [plane + start * FLOAT_BYTES for start in starts], panel
+        self.own_bases = [own_base + schedule.row_offsets.word(row) for row in rows]
+        self.zeros = panel - schedule.panel_offset  # the start of scratch
+        self.totals = [[Variable(self.code, Floats.zeros(self.code, micro.lanes).value) for _ in starts] for _ in rows]
+
+    def _own_vectors(self, pixel: Int, channel: int) -> list[Floats]:
+        """Each lane takes that channel of its group."""
+        lanes, size = self.micro.lanes, self.micro.group_size
+        vectors = [load(pixel, "float32", lanes, offset).value for offset in self.offsets]
+        sources = [lane - lane % size + channel for lane in range(lanes)]
+        return [Floats(self.code, self.code.shuffle(vector, vector, sources)) for vector in vectors]
+
+    def _add_term(self, term: Int, first_term: Int, channel: int, masks: list[Int] | None = None) -> None:
+        micro = self.micro
+        in_halo = self.schedule.term_offsets.word(term)
+        in_panel = (first_term + term) * FLOAT_BYTES * (micro.columns if micro.along_filters else 1)
+        shared_offset, own_offset = (in_panel, in_halo) if micro.along_filters else (in_halo, in_panel)
+        shared = [load(base, "float32", micro.lanes, shared_offset) for base in self.shared_bases]
+        for m, (base, row_totals) in enumerate(zip(self.own_bases, self.totals, strict=True)):
+            if masks:
+                is_inside = (masks[m] >> term & 1).differs(0)
+                own = self._own_vectors(is_inside.choose(base + own_offset, self.zeros), channel)
+            elif micro.reads_pixels:
+                own = self._own_vectors(base + own_offset, channel)
+            else:
+                own = [broadcast(base, micro.lanes, own_offset)] * len(shared)
+            for total, left, right in zip(row_totals, own, shared, strict=True):
+                total.set(left.multiply_add(right, Floats(self.code, total.get())).value)
+
+    def add(self, terms: Int, masks_taps: bool) -> None:
+        """Small groups go through their taps once for each channel."""
+        code, size = self.code, self.micro.group_size
+        unmasked = count = terms // size
+        if masks_taps:
+            masks = [(self.zeros + self.micro.masks_offset).word(row) for row in self.rows]
+            is_inside = ((functools.reduce(operator.and_, masks) + 1) >> count).differs(0)
+            unmasked = is_inside.choose(count, 0)
+        unrolled = unmasked - unmasked % _UNROLL if size == 1 else 0
+        for channel in range(size):
+            if masks_taps:
+                with code.loop(unmasked, count) as term:
+                    self._add_term(term, count * channel, channel, masks)
+            if size == 1:
+                with code.loop(0, unrolled, _UNROLL) as term:
+                    for i in range(_UNROLL):
+                        self._add_term(term + i, count * channel, channel)
+            with code.loop(unrolled, unmasked) as term:
+                self._add_term(term, count * channel, channel)
+
+
+def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: bool) -> None:
     """routine(geometry, schedule, halo, panel, sums, bias, output, rows, columns, terms, block_index)
 
     Sums one block of terms from zero, then adds that to the earlier blocks' sums, which keeps rounding errors small.
     Rows and columns are rounded up to the register tile's rows and to whole vectors; scratch has room for that.
 
     With `finish`, and an `output` that is not 0, results go there from the registers. Then the last vector of positions
-    overlaps the one before it, rather than overhang.
+    overlaps the one before it, rather than overhang. With `masks_taps`, a row reads zeros for the terms whose bits
+    its mask lacks.
     """
     geometry_address, schedule_address, halo, panel, sums, bias, output, *sizes = code.arguments(11)
     rows, columns, terms, block_index = sizes
@@ -28,46 +96,29 @@ def multiply(code: Code, micro: MicroKernel, finish: Finish | None) -> None:
     lanes = micro.lanes
 
     def register_tile(row: Int, column: Int, vectors: int) -> None:
-        """Every row multiplies the same `shared` vectors by an operand of its own."""
         each_row = [(row + m).min(rows - 1) for m in range(micro.rows)]
         starts = [column + v * lanes for v in range(vectors)]
         if finish and not micro.along_filters:
             starts[-1] = starts[-1].min(columns - lanes)
-        if micro.along_filters:
-            shared_bases = [panel + (column * schedule.block_terms + v * lanes) * FLOAT_BYTES for v in range(vectors)]
-            own_base = halo + (column * FLOAT_BYTES if micro.depthwise else 0)
-        else:
-            plane = halo + (row * schedule.halo_channel_step if micro.depthwise else 0)
-            shared_bases, own_base = [plane + start * FLOAT_BYTES for start in starts], panel
-        own_bases = [own_base + schedule.row_offsets.word(m) for m in each_row]
-        totals = [[Variable(code, Floats.zeros(code, lanes).value) for _ in starts] for _ in each_row]
-
-        def add_term(term: Int) -> None:
-            in_halo = schedule.term_offsets.word(term)
-            in_panel = term * FLOAT_BYTES * (micro.columns if micro.along_filters else 1)
-            shared_offset, own_offset = (in_panel, in_halo) if micro.along_filters else (in_halo, in_panel)
-            shared = [load(base, "float32", lanes, shared_offset) for base in shared_bases]
-            for base, row_totals in zip(own_bases, totals, strict=True):
-                if micro.along_filters and micro.depthwise:
-                    own = [load(base + v * lanes * FLOAT_BYTES, "float32", lanes, own_offset) for v in range(vectors)]
-                else:
-                    own = [broadcast(base, lanes, own_offset)] * vectors
-                for total, left, right in zip(row_totals, own, shared, strict=True):
-                    total.set(left.multiply_add(right, Floats(code, total.get())).value)
-
-        whole_turns = terms - terms % _UNROLL
-        with code.loop(0, whole_turns, _UNROLL) as term:
-            for i in range(_UNROLL):
-                add_term(term + i)
-        with code.loop(whole_turns, terms) as term:
-            add_term(term)
+        products = _Products(micro, schedule, halo, panel, each_row, starts)
 
         corner = sums + row * schedule.sums_row_step + column * FLOAT_BYTES
         cells = [
             (total, corner + schedule.sums_row_step * m, v * lanes * FLOAT_BYTES)
-            for m, row_totals in enumerate(totals)
+            for m, row_totals in enumerate(products.totals)
             for v, total in enumerate(row_totals)
         ]
+        if not micro.depthwise:  # what the tile ends with arrives while it multiplies
+            with code.when(block_index > 0):
+                for _, address, offset in cells:
+                    address.prefetch(offset)
+            if finish:
+                with code.when(output.differs(0)):
+                    for m, start in itertools.product(each_row, starts):
+                        output.prefetch(schedule.output_offsets.word(m) + start * ITEM_BYTES[finish.dtype])
+
+        products.add(terms, masks_taps)
+
         with code.when(block_index > 0):
             for total, address, offset in cells:
                 total.set((Floats(code, total.get()) + load(address, "float32", lanes, offset)).value)
@@ -76,7 +127,7 @@ def multiply(code: Code, micro: MicroKernel, finish: Finish | None) -> None:
                 address.store(total.get(), offset)
         if finish:
             with code.when(output.differs(0)):
-                for m, row_totals in zip(each_row, totals, strict=True):
+                for m, row_totals in zip(each_row, products.totals, strict=True):
                     to = output + schedule.output_offsets.word(m)
                     for start, total in zip(starts, row_totals, strict=True):
                         filter = bias + (start if micro.along_filters else m) * FLOAT_BYTES
@@ -84,14 +135,20 @@ def multiply(code: Code, micro: MicroKernel, finish: Finish | None) -> None:
                         to.store(results, start * ITEM_BYTES[finish.dtype])
 
     def strip_columns(column: Int) -> Int:
-        """A strip of one vector would wait on its own sums, so the last two share evenly, unless a panel fixes them."""
-        is_one_over = (columns - column).ceil_div(lanes).equals(micro.vectors + 1)
-        return (
-            is_one_over.choose(micro.vectors if micro.along_filters else micro.vectors // 2 + 1, micro.vectors) * lanes
-        )
+        """A narrow strip would wait on its own sums, so the last two share evenly, unless a panel fixes them."""
+        if micro.along_filters:
+            return code.integer(micro.columns)
+        left = (columns - column).ceil_div(lanes)
+        return ((left > micro.vectors) & (left < 2 * micro.vectors)).choose(left.ceil_div(2), micro.vectors) * lanes
 
-    # A strip's shared vectors stay in L1 while all the rows pass over them.
-    with code.spans(columns, strip_columns) as (column, count):
-        for vectors in range(1, micro.vectors + 1):
-            with code.when(count.ceil_div(lanes).equals(vectors)), code.loop(0, rows, micro.rows) as row:
-                register_tile(row, column, vectors)
+    def each_strip(first_row: Int | int, end_row: Int) -> None:
+        with code.spans(columns, strip_columns) as (column, count):
+            for vectors in range(1, micro.vectors + 1):
+                with code.when(count.ceil_div(lanes).equals(vectors)), code.loop(first_row, end_row, micro.rows) as row:
+                    register_tile(row, column, vectors)
+
+    if micro.depthwise:  # rows share little, so the input is read in the order of memory
+        with code.loop(0, rows, micro.rows) as row:
+            each_strip(row, row + 1)
+    else:  # a strip's shared vectors stay in the cache while all the rows pass over them
+        each_strip(0, rows)

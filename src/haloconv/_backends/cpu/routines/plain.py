@@ -41,7 +41,7 @@ def plain(
 
     def tap_sum(pixels: Int, weights: Int, exists: Int, sample: Int, group: Int) -> Floats:
         total = Variable(code, zero.value)
-        with code.loop(0, geometry.channels) as channel:
+        with code.loop(0, geometry.channels * geometry.multiplies) as channel:
             pixel = Variable(code, zero.value)
             with code.when(exists):
                 stored = load(pixels, dtype, 1, channel * geometry.input_channel_step)
@@ -54,12 +54,14 @@ def plain(
         total = Variable(code, zero.value)
         with code.loops(geometry.taps) as tap:
             return_if_stopped(code, job_address)
-            pixels, exists = job.input + group * geometry.channels * geometry.input_channel_step, group >= 0
+            pixels = job.input + group * (geometry.channels * geometry.input_channel_step + geometry.input_gap)
+            exists = group >= 0  # true, until an axis says otherwise
             for i in range(AXES):
                 index = position[i] * geometry.stride[i] + tap[i] * geometry.dilation[i] - geometry.pad_before[i]
                 source, inside = source_index(geometry, i, index)
                 pixels, exists = pixels + source * geometry.input_step[i], exists & inside
             weights = job.weight + filter * geometry.weight_filter_step + dot(tap, geometry.weight_step)
+            weights += group * geometry.weight_gap
             total.set((tap_sum(pixels, weights, exists, position[0], group) + Floats(code, total.get())).value)
         return Floats(code, total.get())
 

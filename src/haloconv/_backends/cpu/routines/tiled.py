@@ -2,12 +2,15 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from llvmlite import ir
+
+from haloconv._backends.cpu.blocking import MicroKernel
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, WORD_BYTES, Geometry, Schedule
-from haloconv._backends.cpu.routines.code import I64, Code, Int, Variable, dot, unravel
+from haloconv._backends.cpu.routines.code import I8, I64, Code, Int, Variable, dot, unravel
 from haloconv._backends.cpu.routines.common import each_task, read_job, return_if_stopped, source_index, take_slot
-from haloconv._backends.cpu.tiling import LINE_BYTES, MicroKernel
+from haloconv._backends.cpu.tiling import LINE_BYTES, STACK_BYTES
 from haloconv._problem import PADDING_MODES
 
 
@@ -23,8 +26,10 @@ class _Worker:
         self.job = read_job(job_address)
         self.geometry: Geometry[Int] = code.read(Geometry, self.job.geometry)
         self.schedule: Schedule[Int] = code.read(Schedule, self.job.schedule)
-        workspace = (self.job.workspace + (LINE_BYTES - 1)) & -LINE_BYTES
-        self.halo = workspace + take_slot(code, job_address) * self.schedule.scratch_bytes
+        in_workspace = self.job.workspace + take_slot(code, job_address) * self.schedule.scratch_bytes
+        on_stack = code.stack(ir.ArrayType(I8, STACK_BYTES + LINE_BYTES))
+        scratch = (self.schedule.scratch_bytes <= STACK_BYTES).choose(on_stack, in_workspace)
+        self.halo = (scratch + (LINE_BYTES - 1)) & -LINE_BYTES
         self.panel = self.halo + self.schedule.panel_offset
         self.bias = self.halo + self.schedule.bias_offset
         self.gain = self.halo + self.schedule.gain_offset
@@ -35,11 +40,11 @@ class _Worker:
         floats = self.schedule.sums_offset // FLOAT_BYTES
         self.schedule.copy_input.call(self.halo, 0, FLOAT_BYTES, 0, 0, 0, 1, floats)
 
-    def load_halo_row(self, to: Int, at: list[Int], first_channel: Int, channels: Int) -> None:
+    def load_halo_row(self, to: Int, at: list[Int], planes: Int, first_channel: Int, channels: Int) -> None:
         """Copies one row of every channel, from the padded coordinates `at` on."""
         geometry, schedule = self.geometry, self.schedule
         sources, insides = zip(*(source_index(geometry, axis, at[axis]) for axis in range(AXES - 1)), strict=True)
-        row = self.job.input + first_channel * geometry.input_channel_step + dot(sources, geometry.input_step[:-1])
+        row = planes + dot(sources, geometry.input_step[:-1])
         row_exists: Int = functools.reduce(operator.and_, insides)
         width, stride, step = geometry.size[-1], schedule.halo_stride, geometry.input_step[-1]
 
@@ -56,7 +61,8 @@ class _Worker:
             exists = row_exists & source_index(geometry, AXES - 1, index)[1]
             # With upsampling, the even pixels are evenly spaced in memory, and so are the odd ones: a copy for each.
             halving = geometry.upsample_log2[-1]
-            with self.code.loop(0, pixels.min(halving + 1)) as parity:
+            copies = (exists | schedule.keeps_zeros.equals(0)).choose(pixels.min(halving + 1), 0)
+            with self.code.loop(0, copies) as parity:
                 source = row + source_index(geometry, AXES - 1, index + parity * stride)[0] * step
                 count = (pixels - parity + halving) >> halving
                 by_channel = (schedule.halo_channel_step, geometry.input_channel_step, channels)
@@ -68,12 +74,42 @@ class _Worker:
             with self.code.when(exists & schedule.prologue.differs(0)):
                 schedule.prologue.call(self.job_address, start, pixels, sources[0], first_channel, channels)
 
-    def load_halo(self, first_channel: Int, channels: Int, corner: list[Int]) -> None:
+    def load_halo(self, planes: Int, first_channel: Int, channels: Int, corner: list[Int]) -> None:
         schedule = self.schedule
         with self.code.loop(0, schedule.halo_row_count) as row:
             entry = schedule.halo_rows + row * ((1 + AXES) * WORD_BYTES)
             at = [corner[i] + entry.word(1 + i) for i in range(AXES)]
-            self.load_halo_row(self.halo + entry.word(0), at, first_channel, channels)
+            self.load_halo_row(self.halo + entry.word(0), at, planes, first_channel, channels)
+
+    def mask_taps(self, corner: list[Int], extent: list[Int]) -> None:
+        """For each position, a word with a bit for each tap that lies within the image."""
+        code, geometry = self.code, self.geometry
+        masks = self.halo + self.micro.masks_offset
+
+        def along(axis: int, outer_mask: Int, address: Int) -> None:
+            """Bits that lie `apart` are neighbours on this axis; `outer_mask` has those of the axis's first tap."""
+            apart = _product([code.integer(1), *geometry.taps[axis + 1 :]])
+            taps, dilation, size = geometry.taps[axis], geometry.dilation[axis], geometry.size[axis]
+
+            def mask_from(first: Int, inside: Callable[[Int], Int]) -> Int:
+                mask = Variable(code, I64(0))
+                with code.loop(0, taps) as tap:
+                    bits = inside(first + tap * dilation).choose(outer_mask << tap * apart, 0)
+                    mask.set((Int(code, mask.get()) | bits).value)
+                return Int(code, mask.get())
+
+            whole = mask_from(code.integer(0), lambda index: index >= 0)
+            with code.loop(0, extent[axis]) as position:
+                first, mask = corner[axis] + position * geometry.stride[axis], Variable(code, whole.value)
+                with code.when((first < 0) | (first + (taps - 1) * dilation >= size)):
+                    mask.set(mask_from(first, lambda index: (index >= 0) & (index < size)).value)
+                to = address + position * self.schedule.position_step[axis] * WORD_BYTES
+                if axis < AXES - 1:
+                    along(axis + 1, Int(code, mask.get()), to)
+                else:
+                    to.store(mask.get())
+
+        along(0, code.integer(1), masks)
 
     def load_panel(self, weights: Int, filters: Int, channels: Int, taps: list[Int]) -> None:
         """Evenly spaced terms are one matrix with the filters; otherwise each tap's channels are."""
@@ -118,11 +154,15 @@ class _Worker:
                 position[i] * geometry.stride[i] + tap[i] * geometry.dilation[i] - geometry.pad_before[i]
                 for i in range(AXES)
             ]
+            planes = self.job.input + inputs[0] * geometry.input_channel_step + group * geometry.input_gap
             with code.when(schedule.input_in_place.equals(0)):
-                self.load_halo(*inputs, corner)
-            in_input = self.job.input + inputs[0] * geometry.input_channel_step + dot(corner, geometry.input_step)
+                self.load_halo(planes, *inputs, corner)
+            if self.micro.reads_pixels:
+                with code.when(schedule.masks_taps.differs(0)):
+                    self.mask_taps(corner, extent)
+            in_input = planes + dot(corner, geometry.input_step)
             weight_steps = (geometry.weight_filter_step, geometry.weight_channel_step, *geometry.weight_step)
-            weights = self.job.weight + dot([filter, *first], weight_steps)
+            weights = self.job.weight + group * geometry.weight_gap + dot([filter, *first], weight_steps)
             with code.when(schedule.filter_in_place.equals(0)):
                 self.load_panel(weights, filters, channels, taps)
             block_index = Int(code, blocks_done.get())
@@ -136,7 +176,7 @@ class _Worker:
                     *(self.job.geometry, self.job.schedule, halo + dot(line, schedule.line_step[:-1]), panel),
                     *(self.sums + dot(line, schedule.position_step[:-1]) * FLOAT_BYTES, self.bias),
                     is_last.choose(output + dot(line, geometry.output_step[:-1]), 0),
-                    *(*shape, channels * _product(taps), block_index),
+                    *(*shape, channels * _product(taps) * geometry.multiplies, block_index),
                 )
             blocks_done.set((block_index + 1).value)
 
@@ -165,8 +205,14 @@ class _Worker:
         output = self.job.output + filter * geometry.output_channel_step + dot(position, geometry.output_step)
         self.load_bias_and_gain(filter, filters)
         self.reduce(group, filter, filters, position, extent, output)
+        transposes = schedule.copy_sums.differs(0)
+        sums = transposes.choose(self.halo + schedule.transposed_offset, self.sums)
+        with self.code.when(transposes):
+            positions = dot([size - 1 for size in extent], schedule.position_step) + 1
+            to = (sums, schedule.epilogue_row_step, FLOAT_BYTES)
+            schedule.copy_sums.call(*to, self.sums, FLOAT_BYTES, schedule.sums_row_step, filters, positions)
         with self.code.when(schedule.epilogue.differs(0)):
-            schedule.epilogue.call(self.job_address, self.sums, self.bias, residual, output, filters, *extent)
+            schedule.epilogue.call(self.job_address, sums, self.bias, residual, output, filters, *extent)
 
 
 def tiled(code: Code, micro: MicroKernel) -> None:

@@ -10,7 +10,9 @@ from haloconv._backends.cuda.operands import operand_type
 from haloconv._backends.cuda.pack import Packing
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Axis, Operand, Problem, round_up
+from haloconv._strides import widest_run
 
+# In the order of the enum in `kernels/halo_loaders.cuh`.
 ENGINE, REWRITING, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
     "copy engine",
     "copy engine, rewritten in place",
@@ -18,7 +20,10 @@ ENGINE, REWRITING, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
     "async copies",
     "registers",
 )
-_ENGINE_BOX = 256  # the longest side of what one tensor copy moves
+# The driver's limits on a tensor map.
+_ENGINE_BOX = 256  # the longest side of what one copy moves
+_ENGINE_STEP = 8  # from one pixel that it takes to the next
+_ENGINE_STRIDE = 2**37  # elements, so that twice as many floats, as with `subpixel`, are below 2^40 bytes
 
 
 def _engine_reaches(operand: Operand, inner: int, channels: int) -> bool:
@@ -31,7 +36,7 @@ def _engine_reaches(operand: Operand, inner: int, channels: int) -> bool:
     return (
         operand.alignment == 16
         and operand.strides[inner] == 1
-        and all(0 < stride < 2**37 and stride % unit == 0 for stride in outer)
+        and all(0 < stride < _ENGINE_STRIDE and stride % unit == 0 for stride in outer)
         and (inner != 1 or channels == operand.shape[1] or channels % unit == 0)
     )
 
@@ -41,14 +46,42 @@ class Access:
     kernel: str
     given: Problem
     target: Target
+    needs_slots: bool = False  # rules out `pixel_major`
 
     @functools.cached_property
     def subpixel(self) -> bool:
         given = self.given
-        return given.groups == 1 and all(axis == Axis(axis.size, 3, 1, 1, 1, 1, upsample=2) for axis in given.axes)
+        return (
+            given.groups == 1
+            and len(given.axes) == 2
+            and all(axis == Axis(axis.size, 3, 1, 1, 1, 1, upsample=2) for axis in given.axes)
+        )
 
     @functools.cached_property
     def problem(self) -> Problem:
+        """What tiles are cut from. It has two axes: with a third, each plane of the output is an image."""
+        whole = self.launched
+        if len(whole.axes) == 2:
+            return whole
+
+        def flattened(operand: Operand, count: int) -> Operand:
+            return replace(
+                operand,
+                shape=(count, operand.shape[1], *operand.shape[3:]),
+                strides=(*operand.strides[:2], *operand.strides[3:]),
+            )
+
+        images = whole.batch * whole.axes[0].out_size
+        input, output = flattened(whole.input, images), flattened(whole.output, images)
+        weight = flattened(whole.weight, whole.weight.shape[0])
+        return replace(whole, axes=whole.axes[1:], input=input, weight=weight, output=output)
+
+    @property
+    def depth_taps(self) -> int:
+        return self.launched.taps // self.problem.taps
+
+    @functools.cached_property
+    def launched(self) -> Problem:
         """What the kernel sees. With `subpixel`, its images are those of one parity, and its groups the four."""
         given = self.given
         if not self.subpixel:
@@ -92,6 +125,11 @@ class Access:
     def has_engine(self) -> bool:
         return self.kernel == "wgmma"
 
+    @property
+    def _maps_images(self) -> bool:
+        """A tensor map has an axis for groups or for depth, but not for both."""
+        return self.has_engine and (self.given.groups == 1 or len(self.given.axes) == 2)
+
     def _is_ready(self, operand: Operand, by_engine: bool) -> bool:
         """Whether the tensor cores can take it unconverted. The copy engine rounds to TF32 on the way."""
         rounds = by_engine and (operand.dtype, self.operand) == ("float32", "tf32")
@@ -99,8 +137,8 @@ class Access:
 
     @functools.cached_property
     def packing(self) -> Packing | None:
-        problem = self.problem
-        rows = None if self.subpixel else geometry.with_one_row(problem.weight)
+        problem = self.launched
+        rows = None if self.subpixel or problem.weight_gap else geometry.with_one_row(problem.weight)
         whole_units = self.has_engine or problem.in_channels % 8 == 0
         if rows and whole_units and self._is_ready(rows, self.has_engine) and _engine_reaches(rows, 1, rows.shape[1]):
             return None
@@ -114,12 +152,10 @@ class Access:
 
     @functools.cached_property
     def input_run(self) -> int:
-        problem = self.problem
+        problem = self.launched
         if self.along_channels:
-            return geometry.widest_run(problem.input, 1, 16 // self.operand_bytes, problem.in_channels)
-        return (
-            geometry.widest_run(problem.input, -1) if geometry.keeps_runs(problem.axes[1]) and not self.subpixel else 1
-        )
+            return widest_run(problem.input, 1, 16 // self.operand_bytes, problem.in_channels)
+        return widest_run(problem.input, -1) if geometry.keeps_runs(problem.axes[-1]) and not self.subpixel else 1
 
     @functools.cached_property
     def output_run(self) -> int:
@@ -131,8 +167,9 @@ class Access:
         """Whether NCHW pixels can go to the tensor cores as they lie, which transpose 16-bit matrices themselves."""
         return (
             geometry.is_pointwise(self.problem)
+            and len(self.given.axes) == 2
             and self.problem.input.dtype == self.operand
-            and not (self.along_channels or self.problem.transforms_input)
+            and not (self.along_channels or self.problem.transforms_input or self.needs_slots)
             and self.input_run >= 4
             and self.target.capability >= 80
         )
@@ -141,9 +178,9 @@ class Access:
     def _engine_loads(self) -> bool:
         problem = self.problem
         return (
-            self.has_engine
-            and _engine_reaches(problem.input, 1 if self.along_channels else -1, problem.in_channels)
-            and all(geometry.keeps_runs(axis) and axis.stride <= 8 for axis in problem.axes)
+            self._maps_images
+            and _engine_reaches(self.launched.input, 1 if self.along_channels else -1, problem.in_channels)
+            and all(geometry.keeps_runs(axis) and axis.stride <= _ENGINE_STEP for axis in problem.axes)
             and (self.along_channels or not self.subpixel)  # a parity would shift a box off its alignment
         )
 
@@ -183,13 +220,13 @@ class Access:
     def _engine_moves(self, image: Operand) -> bool:
         """For the output or the residual, as staging has the output's order."""
         inner, channels = 1 if geometry.is_channels_last(self.given.output) else -1, self.given.out_channels
-        run = geometry.widest_run(image, inner, length=channels if inner == 1 else None)
-        return self.has_engine and _engine_reaches(image, inner, channels) and run * image.item_bytes == 16
+        run = widest_run(image, inner, length=channels if inner == 1 else None)
+        return self._maps_images and _engine_reaches(image, inner, channels) and run * image.item_bytes == 16
 
     @functools.cached_property
     def _engine_stores(self) -> bool:
         output = self.given.output
-        interleaves = geometry.is_channels_last(output) and math.gcd(*output.strides[2:]) == output.strides[3]
+        interleaves = geometry.is_channels_last(output) and math.gcd(*output.strides[2:]) == output.strides[-1]
         return self._engine_moves(output) and (not self.subpixel or (interleaves and output.strides[2] < 2**31))
 
     def engine_residual(self, shape: Shape) -> bool:
@@ -199,7 +236,7 @@ class Access:
     def gathers_moments(self, shape: Shape) -> bool:
         given = self.given
         suits = given.wants_moments and given.groups == 1 and geometry.is_channels_last(given.output)
-        return suits and self.kernel == "wgmma" and shape.piece_rows != FLAT
+        return suits and len(given.axes) == 2 and self.kernel == "wgmma" and shape.piece_rows != FLAT
 
     def engine_store(self, shape: Shape) -> bool:
         flat_slabs = self._has_whole_slabs(shape) and not geometry.is_channels_last(self.problem.output)

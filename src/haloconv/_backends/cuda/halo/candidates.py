@@ -5,21 +5,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from haloconv._backends import MOST_WORKSPACE
 from haloconv._backends.cuda import geometry
 from haloconv._backends.cuda.halo import cost
 from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, REWRITING, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.choice import HaloChoice
-from haloconv._backends.cuda.halo.config import BARRIER_BYTES, HaloConfig, Layout
-from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling, reach
+from haloconv._backends.cuda.halo.config import BARRIER_BYTES, MOST_TASKS, HaloConfig, Layout
+from haloconv._backends.cuda.halo.tiling import FLAT, MOST_STRIDE, Shape, Tiling, reach
 from haloconv._backends.cuda.operands import why_no_tensor_cores
 from haloconv._backends.cuda.target import Target
 from haloconv._problem import Problem, ceil_div
 
 _SHORT_LIST = 12
-_MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
 _MOST_STAGES = 8
-_MOST_STRIDE = 128  # so that the coordinates of a halo stay within 32 bits
-_MOST_WORKSPACE = 32 * 2**20
 _MOST_SPLIT_STEP_BYTES = 128  # each 32 may cost the sum of a step its last place
 _FILTER_STAGE_BYTES = 24 * 1024  # larger stages leave too few of them
 _TEAMS = ((1, 2, 64), (2, 1, 64), (1, 1, 64), (1, 3, 64), (2, 1, 128), (1, 2, 128))  # pieces, teams across, channels
@@ -114,7 +112,7 @@ def _fits_registers(layout: Layout) -> bool:
     consumer, producer = layout.registers
     if layout.config.loader == REWRITING:  # its tasks are the bits of one mask
         return layout.consumer_need <= consumer and layout.tasks <= 64 and producer >= 88
-    if layout.consumer_need > consumer or layout.tasks > min(_MOST_TASKS, producer - 32):
+    if layout.consumer_need > consumer or layout.tasks > min(MOST_TASKS, producer - 32):
         return False
     least = {REGISTERS: 1, TRANSPOSING: layout.tasks}.get(layout.config.loader, 0)
     return layout.batch_tasks >= least
@@ -137,7 +135,7 @@ def _stage_taps(access: Access, shape: Shape, row_bytes: int, resident: int) -> 
     return max(count for count in range(1, most + 1) if taps % count == 0)
 
 
-def _pixel_run(access: Access, shape: Shape, loader: str) -> int:
+def pixel_run(access: Access, shape: Shape, loader: str) -> int:
     if access.along_channels:
         return 1
     if loader == TRANSPOSING:  # along a row, wide runs would send their lanes' stores to the same banks
@@ -150,7 +148,7 @@ def _pixel_run(access: Access, shape: Shape, loader: str) -> int:
 
 def _layout(access: Access, shape: Shape, loader: str, row_bytes: int, resident: int) -> Layout | None:
     """The first that fits, from the most generous."""
-    run, taps = _pixel_run(access, shape, loader), _stage_taps(access, shape, row_bytes, resident)
+    run, taps = pixel_run(access, shape, loader), _stage_taps(access, shape, row_bytes, resident)
     team_bytes = access.target.shared_bytes * 3 // 10 // shape.teams // resident
     for warps in {ENGINE: (2,), ASYNC: (4, 8)}.get(loader, (8, 4)):
         for staging in filter(None, (_staging(access, shape, budget) for budget in (team_bytes, team_bytes // 2))):
@@ -181,7 +179,7 @@ def _stream_k(layout: Layout) -> Layout | None:
     shared = Layout(layout.access, replace(layout.config, stream_k=True))
     return (
         shared
-        if shared.shared_tiles and shared.share < shared.chunks and shared.workspace_bytes <= _MOST_WORKSPACE
+        if shared.shared_tiles and shared.share < shared.chunks and shared.workspace_bytes <= MOST_WORKSPACE
         else None
     )
 
@@ -205,10 +203,10 @@ def _all_layouts(access: Access) -> tuple[Layout, ...]:
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
     if kernel == "wgmma" and target.capability != 90:
         return f"wgmma needs a Hopper card, not {target.arch}"
-    if len(problem.axes) > 2:
-        return "it has at most two spatial axes"
-    if max(axis.stride for axis in problem.axes) > _MOST_STRIDE:
-        return f"its strides are at most {_MOST_STRIDE}"
+    if not problem.multiplies:
+        return "it needs a filter"
+    if max(axis.stride for axis in problem.axes) > MOST_STRIDE:
+        return f"its strides are at most {MOST_STRIDE}"
     if reason := why_no_tensor_cores(problem, target):
         return reason
     access = Access(kernel, geometry.as_2d(problem), target)

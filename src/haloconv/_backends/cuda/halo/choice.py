@@ -18,6 +18,75 @@ from haloconv._problem import ceil_div
 _READY_TOKEN = secrets.randbits(64) | 1  # see `kernels/stream_k.cuh`
 
 
+def is_large(layout: Layout, *counts: int) -> bool:
+    tiling, stride = layout.tiling, layout.access.problem.axes[1].stride
+    positions = (tiling.pixel_tiles * layout.config.shape.pixels + tiling.halo[1]) * stride
+    return params.is_large(layout.access.given, positions, *counts)
+
+
+def loader_settings(layout: Layout, large: bool) -> dict[str, Setting]:
+    """For `halo_loaders.cuh` and all that it includes."""
+    access, config, tiling = layout.access, layout.config, layout.tiling
+    problem, shape, transposing = access.problem, config.shape, config.loader == TRANSPOSING
+    return params.problem_settings(access.launched, large) | {
+        "HALO_OFFSET": 0,
+        "Operand": access.operand,
+        "PLANES": access.planes,
+        "WGMMA": access.kernel == "wgmma",
+        "FLAT": shape.piece_rows == FLAT,
+        "PIECES": shape.pieces,
+        "PIECE_ROWS": shape.rows,
+        "PIECE_PIXELS": shape.piece_pixels,
+        "CHANNEL_TEAMS": shape.channel_teams,
+        "TEAM_CHANNELS": shape.team_channels,
+        "STREAM_K": config.stream_k,
+        "PHASES": tuple(map(phases, problem.axes)),
+        "PHASE_SLOTS": tiling.phase_slots,
+        "HALO_ROWS": tiling.halo[0],
+        "HALO_COLUMNS": tiling.halo[1],
+        "ROW_BYTES": config.row_bytes,
+        "STAGE_TAPS": config.stage_taps,
+        "HALO_STAGES": config.halo_stages,
+        "HALO_BYTES": layout.halo_bytes,
+        "FILTER_ROWS": layout.filter_rows,
+        "FILTER_STAGES": config.filter_stages,
+        "FILTER_BYTES": layout.filter_bytes,
+        "BARRIERS_OFFSET": layout.barriers_offset,
+        "LOADER": LOADERS.index(config.loader),
+        "LOADER_THREADS": layout.loader_threads,
+        "PIXEL_MAJOR": access.pixel_major,
+        "SLAB_PIXELS": access.slab_pixels(shape),
+        "INPUT_ALONG_CHANNELS": access.along_channels,
+        "INPUT_RUN": access.input_run if access.along_channels else config.pixel_run,
+        "LEAD": tiling.lead(16 // problem.input.item_bytes if transposing else config.pixel_run),
+        "LANE_RUNS": layout.lane_runs,
+        "BATCH_TASKS": ceil_div(layout.tasks, layout.batches) if config.loader == REGISTERS else 1,
+        "RAW_STAGES": config.raw_stages,
+        "RAW_BYTES": layout.raw_bytes,
+        "RAW_OFFSET": layout.raw_offset,
+        "RAW_UNITS": layout.raw_units,
+        "RAW_ROWS": tiling.raw_box[0] * transposing,
+        "RAW_COLUMNS": tiling.raw_box[1] * transposing,
+        "WHOLE_CHUNKS": problem.in_channels % layout.chunk_channels == 0,
+        "SUBPIXEL": access.subpixel,
+    }
+
+
+def loader_values(layout: Layout, large: bool) -> tuple[int, ...]:
+    """The fields of `Problem` after its pointers, and those of `Tiling`."""
+    access, tiling, (rows, columns) = layout.access, layout.tiling, layout.tiling.grid
+    divisors = (
+        *(tiling.channel_tiles, tiling.pixel_tiles, columns, rows, columns * access.problem.axes[1].stride),
+        *(layout.chunks, layout.share, access.launched.axes[0].out_size, layout.plane_chunks),
+    )
+    return (
+        *params.problem_values(access.launched, large),
+        *(part for value in divisors for part in params.divisor(value, large)),
+        *(tiling.tiles, layout.shared_tiles, _READY_TOKEN),
+        *(*maps.filter_strides(access), maps.output_row_pixels(access)),
+    )
+
+
 class HaloChoice(CudaChoice[HaloConfig]):
     @functools.cached_property
     def layout(self) -> Layout:
@@ -59,94 +128,34 @@ class HaloChoice(CudaChoice[HaloConfig]):
 
     def _settings(self) -> dict[str, Setting]:
         problem, config, layout = self.layout.access.problem, self.config, self.layout
-        access, shape, tiling = layout.access, config.shape, layout.tiling
+        access, shape = layout.access, config.shape
         consumer_registers, producer_registers = layout.registers
         moves_registers = consumer_registers != producer_registers
-        transposing = config.loader == TRANSPOSING
         return {
-            "Operand": access.operand,
-            "PLANES": access.planes,
-            "WGMMA": self.kernel == "wgmma",
             "THREADS": layout.threads,
             "RESIDENT_BLOCKS": config.resident,
             "CONSUMER_REGISTERS": consumer_registers * moves_registers,
             "PRODUCER_REGISTERS": producer_registers * moves_registers,
-            "FLAT": shape.piece_rows == FLAT,
-            "PIECES": shape.pieces,
-            "PIECE_ROWS": shape.rows,
-            "PIECE_PIXELS": shape.piece_pixels,
             "TEAMS": shape.teams,
-            "CHANNEL_TEAMS": shape.channel_teams,
-            "TEAM_CHANNELS": shape.team_channels,
             "TEAM_PIXELS": shape.team_pixels,
-            "STREAM_K": config.stream_k,
-            "PHASES": tuple(map(phases, problem.axes)),
-            "PHASE_SLOTS": tiling.phase_slots,
-            "HALO_ROWS": tiling.halo[0],
-            "HALO_COLUMNS": tiling.halo[1],
-            "ROW_BYTES": config.row_bytes,
-            "STAGE_TAPS": config.stage_taps,
-            "HALO_STAGES": config.halo_stages,
-            "HALO_BYTES": layout.halo_bytes,
-            "FILTER_ROWS": layout.filter_rows,
-            "FILTER_STAGES": config.filter_stages,
-            "FILTER_BYTES": layout.filter_bytes,
-            "STAGING_OFFSET": layout.staging_offset,
-            "BARRIERS_OFFSET": layout.barriers_offset,
-            "LOADER": LOADERS.index(config.loader),
-            "LOADER_THREADS": layout.loader_threads,
-            "PIXEL_MAJOR": access.pixel_major,
-            "SLAB_PIXELS": access.slab_pixels(shape),
-            "INPUT_ALONG_CHANNELS": access.along_channels,
-            "INPUT_RUN": access.input_run if access.along_channels else config.pixel_run,
-            "LEAD": tiling.lead(16 // problem.input.item_bytes if transposing else config.pixel_run),
-            "LANE_RUNS": layout.lane_runs,
-            "BATCH_TASKS": ceil_div(layout.tasks, layout.batches) if config.loader == REGISTERS else 1,
-            "RAW_STAGES": config.raw_stages,
-            "RAW_BYTES": layout.raw_bytes,
-            "RAW_OFFSET": layout.raw_offset,
-            "RAW_UNITS": layout.raw_units,
-            "RAW_ROWS": tiling.raw_box[0] * transposing,
-            "RAW_COLUMNS": tiling.raw_box[1] * transposing,
-            "WHOLE_CHUNKS": problem.in_channels % layout.chunk_channels == 0,
             "CHANNELS_LAST_OUTPUT": geometry.is_channels_last(problem.output),
             "ENGINE_STORE": access.engine_store(shape),
             "ENGINE_RESIDUAL": access.engine_residual(shape),
             "MOMENTS": access.gathers_moments(shape),
-            "SUBPIXEL": access.subpixel,
             "OUTPUT_RUN": layout.output_run,
             "PASS_PIXELS": config.pass_pixels,
             "LINE_BYTES": layout.line_bytes,
             "STAGING_BUFFERS": config.staging_buffers,
+            "STAGING_OFFSET": layout.staging_offset,
         }
 
     def _describe_launch(self) -> Launch:
-        problem, layout = self.layout.access.problem, self.layout
-        tiling, (rows, columns) = layout.tiling, layout.tiling.grid
-        input_columns = columns * problem.axes[1].stride
-        positions = (tiling.pixel_tiles * self.config.shape.pixels + tiling.halo[1]) * problem.axes[1].stride
-        large = params.is_large(self.problem, positions, tiling.tiles * layout.chunks, self.packed_bytes)
-        values = params.problem_values(problem, large)
-        for value in (
-            tiling.channel_tiles,
-            tiling.pixel_tiles,
-            columns,
-            rows,
-            input_columns,
-            layout.chunks,
-            layout.share,
-        ):
-            values += params.divisor(value, large)
-        values += (
-            tiling.tiles,
-            layout.shared_tiles,
-            _READY_TOKEN,
-            *maps.filter_strides(layout.access),
-            maps.output_row_pixels(layout.access),
-        )
+        layout = self.layout
+        large = is_large(layout, layout.tiling.tiles * layout.chunks, self.packed_bytes)
         macros = f"#define ARCH {self.target.capability}\n"
         macros += wgmma_macros(self.config.shape.team_pixels) if self.kernel == "wgmma" else ""
-        text = stub(f"{self.kernel}.cu", params.problem_settings(problem, large) | self._settings(), macros)
+        text = stub(f"{self.kernel}.cu", loader_settings(layout, large) | self._settings(), macros)
+        values = loader_values(layout, large)
         return Launch(
             "haloconv_halo", text, layout.blocks, layout.threads, layout.shared_bytes, values, maps.tensor_maps(layout)
         )

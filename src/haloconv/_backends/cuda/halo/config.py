@@ -10,6 +10,7 @@ from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling
 from haloconv._problem import ceil_div, round_up
 
 BARRIER_BYTES = 16  # a stage's two
+MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
 _FLAG_BYTES = 128  # before each team's partial sums
 _RAW_STAGE_BYTES = 16 * 1024
 _SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
@@ -51,6 +52,10 @@ class Layout:
 
     @functools.cached_property
     def chunks(self) -> int:
+        return self.plane_chunks * self.access.depth_taps
+
+    @functools.cached_property
+    def plane_chunks(self) -> int:
         return ceil_div(self.access.problem.in_channels, self.chunk_channels)
 
     # ---- Shared memory. Stages start at multiples of 1024 bytes, the period of the widest swizzle.

@@ -6,6 +6,7 @@ from haloconv._backends.cuda import cost, geometry, operands
 from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, REWRITING, TRANSPOSING, Access
 from haloconv._backends.cuda.halo.config import Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, Tiling
+from haloconv._backends.cuda.target import Target
 from haloconv._problem import ceil_div, round_up
 
 # The main loop.
@@ -21,6 +22,7 @@ MMA_WIDE_CYCLES = 0.01  # for each byte stored from runs of 8 pixels, whose bank
 SPLIT_CYCLES = 30.1  # the same for each sum of a thread, where float32 is split
 CONTENTION_CYCLES = 0.000928  # for each byte that threads store beside the tensor cores' reads
 BUSY_LOADERS_FACTOR = 0.239  # more beside six transposing warps
+CRAMPED_FACTOR = 0.11  # more where a third axis makes wide, flat teams spill their registers
 PRODUCT_LATENCY = 43.1  # from one wgmma to the next on the same sums
 # Loading.
 LOAD_LATENCY = 414.0
@@ -111,7 +113,7 @@ def rough_cycles(access: Access, tiling: Tiling) -> float:
     Its numbers are those that most often put the best shape of `seconds` near the top.
     """
     problem, target, shape = access.problem, access.target, tiling.shape
-    depth = ceil_div(problem.in_channels * access.operand_bytes, 32)
+    depth = ceil_div(problem.in_channels * access.operand_bytes, 32) * access.depth_taps
     halo = _input_bytes(access, tiling) * 32 / access.operand_bytes
     filter = problem.taps * min(shape.channels, problem.out_channels) * 32 * access.planes
     by_threads = {ENGINE: 0, REWRITING: 0.0, TRANSPOSING: 0.028, ASYNC: 0.005, REGISTERS: 0.026}
@@ -131,10 +133,10 @@ def _engine_cycles(layout: Layout) -> float:
         return access.planes * problem.taps * shape.channels * config.row_bytes / 512 * FILTER_COPY_CYCLES
     rows: float = access.planes * problem.taps * layout.filter_rows
     zero_rows = rows * (1 - problem.out_channels / (tiling.channel_tiles * layout.filter_rows))
-    cut_share = bool(problem.in_channels % layout.chunk_channels) / layout.chunks
+    cut_share = bool(problem.in_channels % layout.chunk_channels) / layout.plane_chunks
     cut_rows = rows * cut_share * (not access.packing)
     if config.loader in (ENGINE, REWRITING, TRANSPOSING):
-        present = problem.in_channels / (layout.chunks * layout.chunk_channels)
+        present = problem.in_channels / (layout.plane_chunks * layout.chunk_channels)
         if access.along_channels:
             halo_rows = shape.pieces * tiling.piece_slots
             present = problem.pixels / (tiling.pixel_tiles * shape.pixels)
@@ -169,7 +171,7 @@ def _prologue_cycles(layout: Layout) -> float:
     return each * ceil_div(layout.config.producer_warps - 2, 4)
 
 
-def _thread_cycles(layout: Layout) -> float:
+def thread_cycles(layout: Layout) -> float:
     """What the loading threads spend on one chunk's halo."""
     access, config, tiling = layout.access, layout.config, layout.tiling
     if config.loader == ENGINE:
@@ -190,7 +192,7 @@ def _thread_cycles(layout: Layout) -> float:
         row_bytes = tiling.input_span[1] * abs(access.problem.input.strides[-1]) * access.problem.input.item_bytes
         channels = min(layout.chunk_channels, access.problem.in_channels)
         lines = config.shape.pieces * channels * tiling.lines * (row_bytes / 128 + 1)
-    seeking = layout.tasks * SEEK_CYCLES / layout.chunks
+    seeking = layout.tasks * SEEK_CYCLES / layout.plane_chunks
     if config.loader == ASYNC:
         return layout.tasks * ASYNC_CYCLES + lines * ASYNC_LINE_CYCLES + seeking
     # Loads in flight need room in the L1 cache, which is what shared memory leaves.
@@ -242,6 +244,8 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
         * (feeding / tensor / SHARED_FACTOR) ** 2
     )
     busy *= 1 + BUSY_LOADERS_FACTOR * (config.producer_warps == 8 and config.loader == TRANSPOSING)
+    is_cramped = config.shape.piece_rows == FLAT and layout.is_short_of_registers and config.shape.team_channels == 64
+    busy *= 1 + CRAMPED_FACTOR * (is_cramped and access.depth_taps > 1)
     if access.kernel == "mma" and layout.consumer_threads > 128:  # its warps wait for a stage together
         busy += steps * MMA_DRAIN_CYCLES + layout.halo_bytes * MMA_WIDE_CYCLES * (config.pixel_run == 8)
     sharing = max(layout.consumer_threads // 128, 1)
@@ -289,6 +293,10 @@ def _store_cycles(layout: Layout) -> float:
     )
 
 
+def pack_cycles(moved_bytes: int, target: Target) -> float:
+    return PACK_CYCLES + PACK_FACTOR * moved_bytes / target.memory_bytes_per_second * target.clock_hz
+
+
 def seconds(layout: Layout) -> float:
     access, config, tiling = layout.access, layout.config, layout.tiling
     problem, target = access.problem, access.target
@@ -304,7 +312,7 @@ def seconds(layout: Layout) -> float:
     waiting = LOAD_LATENCY / ahead if layout.chunks * steps > config.filter_stages else 0
     traffic += steps * sharing * REQUEST_CYCLES
     loading = cost.overlapped(
-        traffic, _engine_cycles(layout) * sharing, _thread_cycles(layout), waiting, sharpness=LOAD_SHARPNESS
+        traffic, _engine_cycles(layout) * sharing, thread_cycles(layout), waiting, sharpness=LOAD_SHARPNESS
     )
     busy, alone = _consumer_cycles(layout)
     epilogue, storing = _epilogue_cycles(layout), _store_cycles(layout) * sharing
@@ -338,6 +346,5 @@ def seconds(layout: Layout) -> float:
         sharpness=MEMORY_SHARPNESS,
     )
     if access.packing:
-        moved = access.packing.nbytes + access.given.weight.size * problem.weight.item_bytes
-        cycles += PACK_CYCLES + PACK_FACTOR * moved / target.memory_bytes_per_second * target.clock_hz
+        cycles += pack_cycles(access.packing.nbytes + access.given.weight.size * problem.weight.item_bytes, target)
     return cost.seconds(cycles, target)

@@ -13,7 +13,7 @@ def filter_strides(access: Access) -> tuple[int, int, int]:
     """In bytes, between filters, taps and planes."""
     if packing := access.packing:
         return packing.taps * packing.tap_bytes, packing.tap_bytes, packing.plane_bytes
-    rows = geometry.with_one_row(access.problem.weight)
+    rows = geometry.with_one_row(access.launched.weight)
     assert rows is not None  # else it would be packed
     return rows.strides[0] * rows.item_bytes, rows.strides[2] * rows.item_bytes, 0
 
@@ -33,11 +33,16 @@ def _image_map(
     line_bytes: int,
     steps: tuple[int, int] = (1, 1),
 ) -> TensorMap:
-    """Axes are (channel, y, x, sample, group), or with x and channel swapped for NCHW. `box` is (channel, y, x)."""
+    """Axes are (channel, y, x, sample, group), or with x and channel swapped for NCHW. `box` is (channel, y, x).
+
+    With depth, the last two are (plane, sample).
+    """
     channels = image.shape[1] // groups
     order = (1, 2, 3) if geometry.is_channels_last(image) else (3, 2, 1)
     sizes = (image.shape[0], channels, *image.shape[2:], groups)
     strides = (*image.strides, channels * image.strides[1])
+    if len(image.shape) == 5:
+        sizes, strides = (tuple(values[i] for i in (2, 1, 3, 4, 0)) for values in (image.shape, image.strides))
     axes = (*order, 0, 4)
     return TensorMap(
         pointer,
@@ -51,7 +56,7 @@ def _image_map(
 
 
 def _filter_map(layout: Layout) -> TensorMap:
-    access, config, problem = layout.access, layout.config, layout.access.problem
+    access, config, problem = layout.access, layout.config, layout.access.launched
     filter_bytes, tap_bytes, plane_bytes = filter_strides(access)
     channels = tap_bytes // access.operand_bytes if access.packing else problem.in_channels
     sizes = (channels, problem.out_channels, problem.taps, problem.groups, access.planes)
@@ -66,20 +71,20 @@ def _filter_map(layout: Layout) -> TensorMap:
     )
 
 
-def _input_map(layout: Layout) -> TensorMap | None:
-    access, config, problem = layout.access, layout.config, layout.access.problem
-    (y, x), (rows, columns), groups = problem.axes, layout.tiling.halo, access.given.groups
+def input_map(layout: Layout, pointer: str = "input") -> TensorMap | None:
+    access, config, problem = layout.access, layout.config, layout.access.launched
+    (y, x), (rows, columns), groups = problem.axes[-2:], layout.tiling.halo, access.given.groups
     rounds = access.operand == "tf32" and not problem.transforms_input
     dtype = "tf32" if rounds else problem.input.dtype
     if config.loader == TRANSPOSING:
         box = (layout.raw_units * access.unit_channels, *layout.tiling.raw_box)
-        return _image_map("input", problem.input, groups, dtype, box, 0)
+        return _image_map(pointer, problem.input, groups, dtype, box, 0)
     if config.loader not in (ENGINE, REWRITING):
         return None
     columns = access.slab_pixels(config.shape) if access.pixel_major else columns * x.stride
     box = (layout.chunk_channels, rows * y.stride, columns)
     line_bytes = 2 * columns if access.pixel_major else config.row_bytes
-    return _image_map("input", problem.input, groups, dtype, box, line_bytes, (y.stride, x.stride))
+    return _image_map(pointer, problem.input, groups, dtype, box, line_bytes, (y.stride, x.stride))
 
 
 def _staged_map(pointer: str, image: Operand, layout: Layout) -> TensorMap:
@@ -96,9 +101,9 @@ def _staged_map(pointer: str, image: Operand, layout: Layout) -> TensorMap:
     )
 
 
-def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
-    """In the order of the kernel's parameter. The filter's stands in for those that are not used."""
-    access, shape, problem = layout.access, layout.config.shape, layout.access.problem
+def tensor_maps(layout: Layout) -> tuple[TensorMap | None, ...]:
+    """In the order of the kernel's parameter."""
+    access, shape, problem = layout.access, layout.config.shape, layout.access.launched
     if not access.has_engine:
         return ()
     output = _staged_map("output", problem.output, layout) if access.engine_store(shape) else None
@@ -107,5 +112,4 @@ def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
         if problem.residual and access.engine_residual(shape)
         else None
     )
-    filter = _filter_map(layout)
-    return filter, _input_map(layout) or filter, output or filter, residual or filter
+    return _filter_map(layout), input_map(layout), output, residual

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from haloconv._problem import Axis, Problem, ceil_div, round_up
 
 FLAT = 0  # as a number of piece rows
+MOST_STRIDE = 128  # so that the coordinates of a halo stay within 32 bits
 
 
 def reach(axis: Axis) -> int:

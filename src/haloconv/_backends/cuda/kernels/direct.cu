@@ -29,7 +29,8 @@ constexpr int tap_between(int axis, int output, int input) {
 }
 
 // Lanes go along a filter, as OIHW has it. FILTER_PITCH leaves a gap after each row, which spreads them over the banks.
-DEVICE void stage_filters(const Problem& p, Index first_channel) {
+DEVICE void stage_filters(const Params& params, Index first_channel) {
+  const Problem& p = params.problem;
   const Strides& strides = p.weight_strides;
   const u32 count = (DEPTHWISE ? ALL_TAPS : u32(p.terms)) * BLOCK_CHANNELS;
 #pragma unroll 8
@@ -37,9 +38,9 @@ DEVICE void stage_filters(const Problem& p, Index first_channel) {
     const u32 i = lesser(first + thread_index(), count - 1), tap = i % ALL_TAPS;
     Index filter = i / ALL_TAPS;
     const Index input = DEPTHWISE ? 0 : p.in_channels.peel(filter);
-    const Index offset = lesser<Index>(first_channel + filter, Index(p.out_channels) - 1) * Index(strides.outer) +
-                         input * Index(strides.channel) + Index(tap / TAPS(1)) * Index(strides.axis[0]) +
-                         Index(tap % TAPS(1)) * Index(strides.axis[1]);
+    const Index row = lesser<Index>(first_channel + filter, Index(p.out_channels) - 1);
+    const Index offset = filter_offset(p, params.group_filters.quotient(row), row) + input * Index(strides.channel) +
+                         Index(tap / TAPS(1)) * Index(strides.axis[0]) + Index(tap % TAPS(1)) * Index(strides.axis[1]);
     const float weight = load_float(p.weight + offset);
     if (first + thread_index() < count)
       store_shared<4>(shared_base() + 4 * ((input * ALL_TAPS + tap) * FILTER_PITCH + filter), {as_bits(weight)});
@@ -122,7 +123,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_direct(const GRID_CONSTANT Params para
   const int inputs = DEPTHWISE ? 1 : p.in_channels.value;
   const Index first_input = DEPTHWISE ? channel : params.group_filters.quotient(channel) * inputs;
   wait_for_predecessor();
-  stage_filters(p, block_channel);
+  stage_filters(params, block_channel);
   if (sample >= Index(p.batch) || channel >= Index(p.out_channels)) return;
 
   Sums sums = {};

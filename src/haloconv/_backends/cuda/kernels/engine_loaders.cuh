@@ -5,16 +5,17 @@
 
 // Where a tile's boxes start in the input.
 struct Boxes {
-  int group, sample[PIECES], y[PIECES], x[PIECES];
+  int group, sample[PIECES], z[PIECES], y[PIECES], x[PIECES];
 
   DEVICE void seek(const Params& params, const Tile& tile) {
     group = tile.group;
 #pragma unroll
     for (int i = 0; i < PIECES; i++) {
       const Piece piece = tile.piece(params.tiling, i);
-      sample[i] = piece.sample;
-      y[i] = piece.top * STRIDE(0) + piece.parity[0] - int(params.problem.pad_before[0]);
-      x[i] = piece.left * STRIDE(1) + piece.parity[1] - int(params.problem.pad_before[1]);
+      sample[i] = piece.sample, z[i] = input_plane(params.problem, piece.plane, piece.depth_tap);
+      if (HAS_DEPTH && !unpad(params.problem, 0, z[i], true)) z[i] = -1;
+      y[i] = piece.top * STRIDE(Y) + piece.parity[0] - int(params.problem.pad_before[Y]);
+      x[i] = piece.left * STRIDE(X) + piece.parity[1] - int(params.problem.pad_before[X]);
     }
   }
 
@@ -22,7 +23,8 @@ struct Boxes {
   static DEVICE int of_piece(const int (&values)[PIECES], int piece) { return piece ? values[PIECES - 1] : values[0]; }
 
   DEVICE bool is_inside(const Problem& p, int piece, int down, int right) const {
-    return u32(of_piece(y, piece) + down) < u32(p.in_size[0]) && u32(of_piece(x, piece) + right) < u32(p.in_size[1]);
+    if (HAS_DEPTH && of_piece(z, piece) < 0) return false;
+    return u32(of_piece(y, piece) + down) < u32(p.in_size[Y]) && u32(of_piece(x, piece) + right) < u32(p.in_size[X]);
   }
 
   template <int COUNT>
@@ -52,8 +54,8 @@ struct BoxLoader : Boxes {
 #pragma unroll
     for (int n = 0; n < PIECES * ALL_PHASES; n++) {
       const int i = n / ALL_PHASES, phase = n % ALL_PHASES;
-      const Corner corner = {chunk * CHUNK_CHANNELS, y[i] + phase / PHASES(1), x[i] + phase % PHASES(1), sample[i],
-                             group};
+      const Corner corner =
+          corner_at(chunk * CHUNK_CHANNELS, y[i] + phase / PHASES(1), x[i] + phase % PHASES(1), z[i], sample[i], group);
       tensor_load(ring.stage() + i * PIECE_BYTES + phase * PHASE_SLOTS * ROW_BYTES, params.input_map, corner, barrier);
     }
   }
@@ -80,7 +82,7 @@ struct SlabLoader {
     barrier_arrive_expecting(ring.full(), PIECES * SLABS * SLAB_BYTES);
 #pragma unroll
     for (int n = 0; n < PIECES * SLABS; n++) {
-      const Corner corner = {starts[n].at[1], starts[n].at[0], chunk * CHUNK_CHANNELS, int(starts[n].sample), group};
+      const Corner corner = {starts[n].at[X], starts[n].at[Y], chunk * CHUNK_CHANNELS, int(starts[n].sample), group};
       tensor_load(ring.stage() + n / SLABS * PIECE_BYTES + n % SLABS * SLAB_BYTES, params.input_map, corner,
                   ring.full());
     }
@@ -180,8 +182,10 @@ struct TransposingLoader : Boxes {
     for (int n = 0; n < PIECES * PARTS; n++, raw.advance()) {
       const int i = n / PARTS, channel = chunk * CHUNK_CHANNELS + n % PARTS * RAW_UNITS * UNIT_TERMS;
       raw.wait_until_empty();
+      fence_async_proxy();  // the engine is to overwrite what threads have read
       barrier_arrive_expecting(raw.full(), RAW_UNITS * UNIT_TERMS * CHANNEL_BYTES);
-      tensor_load(raw.stage(), params.input_map, {x[i] - LEAD, y[i], channel, sample[i], group}, raw.full());
+      tensor_load(raw.stage(), params.input_map, corner_at(x[i] - LEAD, y[i], channel, z[i], sample[i], group),
+                  raw.full());
     }
   }
 

@@ -14,7 +14,7 @@ struct alignas(64) Params {
 constexpr int PIXEL_LANES = 32 / CHANNEL_LANES;
 constexpr int WARP_CHANNELS = 4 * CHANNEL_LANES * CHANNEL_QUADS, WARP_PIXELS = 4 * PIXEL_LANES * PIXEL_QUADS;
 using FilterLoader = TileLoader<FilterRow, TILE_CHANNELS, true, FILTER_RUN>;
-using PatchLoader = TileLoader<PatchRow, TILE_PIXELS, INPUT_ALONG_TERMS, INPUT_RUN>;
+using PatchLoader = TileLoader<LongLivedPatchRow, TILE_PIXELS, INPUT_ALONG_TERMS, INPUT_RUN>;
 using Sums = float[CHANNEL_QUADS][PIXEL_QUADS][4][4];
 
 DEVICE void multiply_tile(Sums& sums, u32 filters, u32 patches) {
@@ -43,10 +43,10 @@ DEVICE void multiply_tile(Sums& sums, u32 filters, u32 patches) {
 struct Totals {
   static constexpr int COUNT = sizeof(Sums) / sizeof(float);
   float values[COUNT];  // not as vectors, whose aligned registers make the main loop spill
-  int zero;
 
   template <class Change>
-  DEVICE void each(Sums& sums, Change change) {
+  DEVICE void each(const Problem& p, Sums& sums, Change change) {
+    const int zero = p.terms < 0;
 #pragma unroll
     for (int n = 0; n < COUNT; n++)
       change(sums[n / 16 / PIXEL_QUADS][n / 16 % PIXEL_QUADS][n / 4 % 4][n % 4], values[zero + n]);
@@ -66,8 +66,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_fma(const GRID_CONSTANT Params params)
   PatchLoader patches(p, group, tile_pixel);
   Sums sums = {};
   Totals totals;
-  totals.zero = p.terms < 0;
-  if constexpr (SPAN_TERMS > 0) totals.each(sums, [](float&, float& total) { total = 0; });
+  if constexpr (SPAN_TERMS > 0) totals.each(p, sums, [](float&, float& total) { total = 0; });
   admit_successor();
   wait_for_predecessor();
   filters.fetch(p, 0);
@@ -78,18 +77,18 @@ KERNEL(THREADS, RESIDENT_BLOCKS) haloconv_fma(const GRID_CONSTANT Params params)
   for (Index next = TILE_TERMS;; next += TILE_TERMS) {
     filters.store(stage);
     patches.store(stage + FILTER_BYTES);
-    sync_block();
-    filters.fetch(p, next);
+    filters.fetch(p, next);  // before the barrier, or the compiler puts the loads off to save registers
     patches.fetch(p, next);
+    sync_block();
     multiply_tile(sums, stage + 4 * channel, stage + FILTER_BYTES + 4 * pixel);
     if (next >= Index(p.terms)) break;
     const u32 used = stage;
     stage = other, other = used;
     if constexpr (SPAN_TERMS > 0) {
-      if (next % SPAN_TERMS == 0) totals.each(sums, [](float& sum, float& total) { total += sum, sum = 0; });
+      if (next % SPAN_TERMS == 0) totals.each(p, sums, [](float& sum, float& total) { total += sum, sum = 0; });
     }
   }
-  if constexpr (SPAN_TERMS > 0) totals.each(sums, [](float& sum, float& total) { sum += total; });
+  if constexpr (SPAN_TERMS > 0) totals.each(p, sums, [](float& sum, float& total) { sum += total; });
 
 #pragma unroll
   for (int i = 0; i < CHANNEL_QUADS; i++) {

@@ -2,6 +2,9 @@
 // Compile-time: RANK; TAPS, STRIDE, DILATION, PADDING and UPSAMPLE of each axis; the element types; and Index, which is
 // 64-bit only where an offset or a count needs it.
 #include "numbers.cuh"
+#ifdef FILTER_GRADIENT
+#include "gradient_geometry.cuh"
+#endif
 
 enum Padding { NO_PADDING, ZEROS, REFLECT, REPLICATE, CIRCULAR };
 
@@ -29,6 +32,10 @@ struct Problem {
   Divisor out_size[RANK], out_plane;
   Strides input_strides, weight_strides, residual_strides, output_strides;
   i64 scale_strides[2], shift_strides[2], bias_stride, gain_stride, slope_bits, input_slope_bits;
+  i64 weight_gap;  // by which each group's filters start later than their stride says
+#ifdef FILTER_GRADIENT
+  GradientGeometry gradient;
+#endif
 };
 
 // Turns a coordinate of the upsampled and padded image into that of the pixel in memory. False where it shows a zero,
@@ -41,6 +48,11 @@ DEVICE bool unpad(const Problem& p, int axis, int& at, bool may_overhang) {
   const bool inside = (PADDING(axis) == NO_PADDING && !may_overhang) || u32(at) < u32(size);
   at = u32(at) / UPSAMPLE(axis);
   return inside;
+}
+
+// Where a filter starts. `filter` counts those of all groups.
+DEVICE Index filter_offset(const Problem& p, Index group, Index filter) {
+  return filter * Index(p.weight_strides.outer) + (HAS_WEIGHT_GAP ? group * Index(p.weight_gap) : 0);
 }
 
 struct Pixel {

@@ -3,17 +3,9 @@
 //   one producer warp     filter stages ---\
 //                                           TEAMS consumer teams --- staging --- output
 //   the other producers   halo stages  ----/
-#include "engine_loaders.cuh"
+#include "halo_loaders.cuh"
 #include "staged_epilogue.cuh"
 #include "stream_k.cuh"
-#include "thread_loaders.cuh"
-
-// A loader can `seek` a tile and then `load` its chunks. Layout, padding and conversion end there.
-enum LoaderKind { COPY_ENGINE, REWRITING, TRANSPOSING, ASYNC_COPIES, REGISTERS };
-using HaloLoader = Pick<
-    LOADER == COPY_ENGINE, EngineLoader,
-    Pick<LOADER == REWRITING, RewritingLoader<Input>,
-         Pick<LOADER == TRANSPOSING, TransposingLoader, Pick<LOADER == ASYNC_COPIES, AsyncLoader, RegisterLoader>>>>;
 
 DEVICE void produce_filters(const Params& params, int thread) {
   FilterRing ring = filter_ring();
@@ -21,10 +13,12 @@ DEVICE void produce_filters(const Params& params, int thread) {
   for (Schedule schedule(params.tiling); schedule.next(params.tiling, segment);) {
     const Tile tile(params.tiling, segment.tile);
     for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++) {
+      int channels = chunk;
+      const int first_tap = take_depth_tap(params.tiling, channels) * PLANE_TAPS;
 #pragma unroll 1
-      for (int tap = 0; tap < ALL_TAPS; tap += STAGE_TAPS, ring.advance()) {
+      for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS, ring.advance()) {
         ring.wait_until_empty();
-        FilterLoader::load(params, tile, chunk, tap, ring, thread);
+        FilterLoader::load(params, tile, channels, first_tap + tap, ring, thread);
       }
     }
   }
@@ -36,11 +30,18 @@ DEVICE void produce_halos(const Params& params, int thread) {
   Segment segment;
   bool is_first = true;
   for (Schedule schedule(params.tiling); schedule.next(params.tiling, segment); is_first = false) {
-    loader.seek(params, Tile(params.tiling, segment.tile));
-    if (is_first) wait_for_predecessor();
+    Tile tile(params.tiling, segment.tile);
+    do {  // once for each tap in depth
+      int chunk = segment.first_chunk;
+      tile.depth_tap = take_depth_tap(params.tiling, chunk);
+      int count = segment.end_chunk - segment.first_chunk;
+      if constexpr (HAS_DEPTH) count = lesser(count, int(params.tiling.plane_chunks.value) - chunk);
+      loader.seek(params, tile);
+      if (is_first) wait_for_predecessor();
 #pragma unroll 1
-    for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++, ring.advance())
-      loader.load(params, chunk, ring);
+      for (const int end = chunk + count; chunk < end; chunk++, ring.advance()) loader.load(params, chunk, ring);
+      segment.first_chunk += count;
+    } while (HAS_DEPTH && segment.first_chunk < segment.end_chunk);
   }
 }
 
@@ -99,13 +100,13 @@ DEVICE void multiply(const Params& params, const Team& team, const Segment& segm
     halos.wait_until_full();
     if constexpr (WGMMA && LOADER == ASYNC_COPIES) fence_async_proxy();
 #pragma unroll 1
-    for (int tap = 0; tap < ALL_TAPS; tap += STAGE_TAPS, filters.advance()) {
+    for (int tap = 0; tap < PLANE_TAPS; tap += STAGE_TAPS, filters.advance()) {
       const bool is_first = STEPS_OVERLAP && chunk == segment.first_chunk && tap == 0;
       filters.wait_until_full();
       step(sums, params.tiling, filters.stage() + my_filter, halos.stage() + my_halo, tap, is_first);
       if constexpr (STEPS_OVERLAP) release();
       used_filter = filters.empty();
-      if (tap + STAGE_TAPS == ALL_TAPS) used_halo = halos.empty();
+      if (tap + STAGE_TAPS == PLANE_TAPS) used_halo = halos.empty();
       if constexpr (!STEPS_OVERLAP) release();
     }
   }

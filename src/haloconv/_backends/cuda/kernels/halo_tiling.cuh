@@ -17,18 +17,32 @@
 //
 // With SUBPIXEL the problem is a 3x3 filter on an upsampled image, restated as four 2x2 filters on the small one. They
 // are the filter's groups; each has its own parity, by which its windows shift and its outputs interleave.
+//
+// With three axes, each plane of the output is an image. The taps in depth count as further chunks of channels, which
+// come from other planes of the input.
 #include "prologue.cuh"
+
+constexpr bool HAS_DEPTH = RANK == 3;
+constexpr int Y = RANK - 2, X = RANK - 1, PLANE_TAPS = TAPS(Y) * TAPS(X);
 
 struct Tiling {
   Divisor channel_tiles, pixel_tiles;
   Divisor columns, rows;  // of an image: in pieces for boxes, in positions if FLAT
-  Divisor input_columns;  // if FLAT: columns * STRIDE(1)
+  Divisor input_columns;  // if FLAT: columns * STRIDE(X)
   Divisor chunks, share;  // with STREAM_K, the first `shared_tiles` tiles go out by chunks, `share` to each block
+  Divisor planes, plane_chunks;  // with HAS_DEPTH: of a sample's output, and the chunks at one tap in depth
   i64 tiles, shared_tiles, ready_token;
   i64 filter_bytes, tap_bytes, plane_bytes;  // the strides of the filter as the kernel reads it, packed or in place
   i64 output_row_pixels;                     // with SUBPIXEL, from one row of the whole output to the next
 };
 
+#ifdef TWO_HALOS  // `filter_gradient.cu` has loaders for two arrays, and shows each its own part of the parameter
+struct Params {
+  const TensorMap& input_map;
+  const Problem& problem;
+  const Tiling& tiling;
+};
+#else
 struct alignas(64) Params {
 #ifdef WGMMA_SHAPE
   TensorMap filter_map, input_map, output_map, residual_map;
@@ -38,6 +52,7 @@ struct alignas(64) Params {
   Problem problem;
   Tiling tiling;
 };
+#endif
 
 constexpr int CHUNK_CHANNELS = ROW_BYTES / sizeof(Operand), ROW_UNITS = ROW_BYTES / 16;
 constexpr int TILE_CHANNELS = CHANNEL_TEAMS * TEAM_CHANNELS, FILTER_PLANE_BYTES = STAGE_TAPS * FILTER_ROWS * ROW_BYTES;
@@ -53,11 +68,20 @@ struct Piece {
   Index sample, first;  // a box has `sample`, `top` and `left`; a FLAT piece has its `first` position
   int top, left;
   int parity[2];
+  int plane, depth_tap;
 };
+
+// The plane of the input that one of the output reads, before `unpad`.
+DEVICE int input_plane(const Problem& p, int plane, int depth_tap) {
+  return plane * STRIDE(0) + depth_tap * DILATION(0) - int(p.pad_before[0]);
+}
 
 struct Tile {
   Index filter_group, group, channel, first_piece;
+  int depth_tap = 0;  // that the loaders are at
 
+  DEVICE Tile(Index group, Index first_piece, int depth_tap)
+      : group(group), first_piece(first_piece), depth_tap(depth_tap) {}
   DEVICE Tile(const Tiling& t, Index number) {
     channel = t.channel_tiles.peel(number) * TILE_CHANNELS;  // fastest, so that blocks at work share their input in L2
     first_piece = t.pixel_tiles.peel(number) * PIECES;
@@ -66,9 +90,10 @@ struct Tile {
 
   DEVICE Piece piece(const Tiling& t, int i) const {
     Index number = first_piece + i;
-    if constexpr (FLAT) return {0, number * PIECE_PIXELS, 0, 0, {}};
+    if constexpr (FLAT) return {0, number * PIECE_PIXELS, 0, 0, {}, 0, depth_tap};
     const int left = t.columns.peel(number) * (PIECE_PIXELS / PIECE_ROWS), top = t.rows.peel(number) * PIECE_ROWS;
-    return {number, 0, top, left, {SUBPIXEL * int(filter_group / 2), SUBPIXEL * int(filter_group % 2)}};
+    const int plane = HAS_DEPTH ? t.planes.peel(number) : 0, parity = SUBPIXEL ? filter_group : 0;
+    return {number, 0, top, left, {parity / 2, parity % 2}, plane, depth_tap};
   }
 };
 
@@ -77,13 +102,15 @@ DEVICE bool locate_output(const Params& params, const Piece& piece, int position
   const Problem& p = params.problem;
   if constexpr (FLAT) {
     pixel.sample = piece.first + position;
-    pixel.at[1] = params.tiling.columns.peel(pixel.sample);
-    pixel.at[0] = params.tiling.rows.peel(pixel.sample);
+    pixel.at[X] = params.tiling.columns.peel(pixel.sample);
+    pixel.at[Y] = params.tiling.rows.peel(pixel.sample);
+    if constexpr (HAS_DEPTH) pixel.at[0] = params.tiling.planes.peel(pixel.sample);
   } else {
-    pixel = {piece.sample, {piece.top + position % PIECE_ROWS, piece.left + position / PIECE_ROWS}};
+    pixel = {piece.sample, {piece.plane}};
+    pixel.at[Y] = piece.top + position % PIECE_ROWS, pixel.at[X] = piece.left + position / PIECE_ROWS;
   }
-  return pixel.sample < Index(p.batch) && pixel.at[0] < int(p.out_size[0].value) &&
-         pixel.at[1] < int(p.out_size[1].value);
+  return pixel.sample < Index(p.batch) && pixel.at[Y] < int(p.out_size[Y].value) &&
+         pixel.at[X] < int(p.out_size[X].value);
 }
 
 // The input pixel `down` and `right` of the first window's corner. False where the halo holds a zero.
@@ -92,42 +119,56 @@ DEVICE bool locate_input(const Params& params, const Piece& piece, int down, int
   bool exists = true;
   down += piece.parity[0], right += piece.parity[1];
   if constexpr (FLAT) {  // padding on the left counts as the end of the row before
-    const Index along = piece.first * STRIDE(1) + right - int(p.pad_before[1]);
+    const Index along = piece.first * STRIDE(X) + right - int(p.pad_before[X]);
     exists = along >= 0;
     pixel.sample = greater<Index>(along, 0);
-    pixel.at[1] = params.tiling.input_columns.peel(pixel.sample);
-    pixel.at[0] = params.tiling.rows.peel(pixel.sample) * STRIDE(0) + down - int(p.pad_before[0]);
+    pixel.at[X] = params.tiling.input_columns.peel(pixel.sample);
+    pixel.at[Y] = params.tiling.rows.peel(pixel.sample) * STRIDE(Y) + down - int(p.pad_before[Y]);
   } else {
-    pixel = {
-        piece.sample,
-        {piece.top * STRIDE(0) + down - int(p.pad_before[0]), piece.left * STRIDE(1) + right - int(p.pad_before[1])}};
+    pixel.sample = piece.sample;
+    pixel.at[Y] = piece.top * STRIDE(Y) + down - int(p.pad_before[Y]);
+    pixel.at[X] = piece.left * STRIDE(X) + right - int(p.pad_before[X]);
   }
+  if constexpr (HAS_DEPTH)
+    pixel.at[0] = input_plane(p, FLAT ? params.tiling.planes.peel(pixel.sample) : piece.plane, piece.depth_tap);
 #pragma unroll
-  for (int i = 0; i < 2; i++) exists &= unpad(p, i, pixel.at[i], true);
+  for (int i = 0; i < RANK; i++) exists &= unpad(p, i, pixel.at[i], true);
   return exists && pixel.sample < Index(p.batch);
 }
 
 // The slot of the pixel `down` and `right` of a piece's corner. For a tap's own offsets, it is that tap's first slot.
 DEVICE int slot_of(const Tiling& t, int down, int right) {
-  const u32 row = u32(down) / STRIDE(0), column = u32(right) / STRIDE(1);
-  const int phase = u32(down) % STRIDE(0) * PHASES(1) + u32(right) % STRIDE(1);
+  const u32 row = u32(down) / STRIDE(Y), column = u32(right) / STRIDE(X);
+  const int phase = u32(down) % STRIDE(Y) * PHASES(1) + u32(right) % STRIDE(X);
   return phase * PHASE_SLOTS + (FLAT ? row * int(t.columns.value) + column : column * HALO_ROWS + row);
 }
 DEVICE int slot_of_tap(const Tiling& t, u32 tap) {
-  return slot_of(t, tap / TAPS(1) * DILATION(0), tap % TAPS(1) * DILATION(1));
+  return slot_of(t, tap / TAPS(X) * DILATION(Y), tap % TAPS(X) * DILATION(X));
 }
 constexpr int PIECE_BYTES = HALO_BYTES / PLANES / PIECES;     // a halo stage is [plane][piece][slot][ROW_BYTES]
 constexpr int OCTET_SLOTS = PIECE_ROWS == 8 ? HALO_ROWS : 8;  // from one group of 8 positions to the next
 
 // In the input, a halo is LINES rows of LINE_PIXELS. A stride longer than the window skips some rows and pixels.
-constexpr int LINES = HALO_ROWS * PHASES(0), LINE_PIXELS = (HALO_COLUMNS - 1) * STRIDE(1) + PHASES(1);
-DEVICE int row_of_line(u32 line) { return line / PHASES(0) * STRIDE(0) + line % PHASES(0); }
-DEVICE bool has_slot(int right) { return u32(right) < LINE_PIXELS && u32(right) % STRIDE(1) < PHASES(1); }
+constexpr int LINES = HALO_ROWS * PHASES(0), LINE_PIXELS = (HALO_COLUMNS - 1) * STRIDE(X) + PHASES(1);
+DEVICE int row_of_line(u32 line) { return line / PHASES(0) * STRIDE(Y) + line % PHASES(0); }
+DEVICE bool has_slot(int right) { return u32(right) < LINE_PIXELS && u32(right) % STRIDE(X) < PHASES(1); }
 
 // With PIXEL_MAJOR, a 1x1 filter's input stays as NCHW has it: [slab][channel][SLAB_PIXELS positions].
 constexpr int SLAB_LINE_BYTES = 2 * SLAB_PIXELS, SLAB_BYTES = CHUNK_CHANNELS * SLAB_LINE_BYTES;
 DEVICE u32 pixel_major_byte(u32 position, int channel) {
   return position / SLAB_PIXELS * SLAB_BYTES + channel * SLAB_LINE_BYTES + position % SLAB_PIXELS * 2;
+}
+
+// The last two axes of an image's tensor map: sample and group, or plane and sample where there is depth and one group.
+DEVICE Corner corner_at(int first, int second, int third, int plane, int sample, int group) {
+  return {first, second, third, HAS_DEPTH ? plane : sample, HAS_DEPTH ? sample : group};
+}
+
+// Splits a chunk's number into that of its channels, and the tap in depth, which it returns.
+DEVICE int take_depth_tap(const Tiling& t, int& chunk) {
+  Index depth_tap = HAS_DEPTH ? chunk : 0;
+  if constexpr (HAS_DEPTH) chunk = t.plane_chunks.peel(depth_tap);
+  return depth_tap;
 }
 
 // Some chunks of one tile.

@@ -25,55 +25,8 @@ DEVICE Term term_at(const Problem& p, Index number) {
   return term;
 }
 
-struct FilterRow {
-  using Element = Weight;
-  Index offset;
-
-  static DEVICE FilterRow at(const Problem& p, Index group, Index channel, int run = 1) {
-    const Index channels = p.out_channels;
-    return {(group * channels + lesser(channel, channels - run)) * Index(p.weight_strides.outer)};
-  }
-
-  // RUN elements that are adjacent in memory.
-  template <int RUN>
-  DEVICE Bits<RUN * sizeof(Weight)> load(const Problem& p, const Term& term) const {
-    Index within = term.number;
-    if constexpr (!DENSE_TERMS) {
-      within = term.channel * Index(p.weight_strides.channel);
-#pragma unroll
-      for (int i = 0; i < RANK; i++) within += term.tap[i] * Index(p.weight_strides.axis[i]);
-    }
-    return load_global<RUN * sizeof(Weight)>(p.weight + (offset + within), term.exists);
-  }
-};
-
-struct PatchRow {
-  using Element = Input;
-  Index offset;  // of the window's first corner, which may lie in the padding
-  int corner[RANK];
-  Index sample, first_channel;
-
-  static DEVICE PatchRow at(const Problem& p, Index group, Index number, int run = 1) {
-    Pixel pixel = output_pixel(p, lesser(number, Index(p.pixels) - run));
-    PatchRow row;
-#pragma unroll
-    for (int i = 0; i < RANK; i++) row.corner[i] = pixel.at[i] = pixel.at[i] * STRIDE(i) - int(p.pad_before[i]);
-    row.sample = pixel.sample, row.first_channel = group * Index(p.in_channels.value);
-    row.offset = pixel.offset(p.input_strides) + row.first_channel * Index(p.input_strides.channel);
-    return row;
-  }
-
-  template <int RUN>
-  DEVICE Bits<RUN * sizeof(Input)> load(const Problem& p, const Term& term) const {
-    Index within = term.channel * Index(p.input_strides.channel);
-    bool wanted = term.exists;
-#pragma unroll
-    for (int i = 0; i < RANK; i++) {
-      const int reach = term.tap[i] * DILATION(i);
-      int at = corner[i] + reach;
-      wanted &= unpad(p, i, at, false);
-      within += (PADDING(i) > ZEROS || UPSAMPLE(i) > 1 ? at - corner[i] : reach) * Index(p.input_strides.axis[i]);
-    }
-    return load_input<RUN, INPUT_ALONG_TERMS>(p, offset + within, sample, first_channel + term.channel, wanted);
-  }
-};
+#ifdef FILTER_GRADIENT
+#include "gradient_rows.cuh"
+#else
+#include "convolution_rows.cuh"
+#endif

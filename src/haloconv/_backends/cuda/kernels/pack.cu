@@ -1,12 +1,12 @@
 // Rewrites any filter as [plane][output channel][tap][input channel], of Operand, with zeros up to 32 bytes.
 // A thread takes one unit's channels at THREAD_TAPS taps. With WIDE_LOADS those are all the taps of a dense OIHW
-// filter, which lie together in memory and come in 16-byte loads.
+// filter, which lie together in memory and come in 16-byte loads. ACROSS_FILTERS suits a transposed filter.
 #include "geometry.cuh"
 #include "units.cuh"
 
 struct alignas(64) Params {
   Problem problem;
-  Divisor units;  // of one tap
+  Divisor units, filters, group_filters;  // the units are of one tap
   i64 tasks, plane_bytes;
 };
 
@@ -28,10 +28,21 @@ KERNEL(THREADS, 1) haloconv_pack(const GRID_CONSTANT Params params) {
   const Problem& p = params.problem;
   Index task = Index(block_index()) * THREADS + thread_index();
   const bool busy = task < Index(params.tasks);
-  const Index unit = params.units.peel(task), filter = task / (ALL_TAPS / THREAD_TAPS);
-  const int first_tap = task % (ALL_TAPS / THREAD_TAPS) * THREAD_TAPS;
+  Index unit, filter, first_tap;
+  if constexpr (ACROSS_FILTERS) {  // two lanes fill a sector of the packed filter, and the next ones follow the source
+    const int half = task % 2;
+    task /= 2;
+    if constexpr (FILTERS_FASTEST) filter = params.filters.peel(task);
+    first_tap = task % (ALL_TAPS / THREAD_TAPS) * THREAD_TAPS, task /= ALL_TAPS / THREAD_TAPS;
+    if constexpr (!FILTERS_FASTEST) filter = params.filters.peel(task);
+    unit = 2 * task + half;
+  } else {
+    unit = params.units.peel(task), filter = task / (ALL_TAPS / THREAD_TAPS);
+    first_tap = task % (ALL_TAPS / THREAD_TAPS) * THREAD_TAPS;
+  }
   const Index channel = unit * UNIT_TERMS, channel_stride = p.weight_strides.channel;
-  const Weight* from = p.weight + (filter * Index(p.weight_strides.outer) + channel * channel_stride);
+  const Weight* from =
+      p.weight + (filter_offset(p, params.group_filters.quotient(filter), filter) + channel * channel_stride);
   admit_successor();
   wait_for_predecessor();
   if (!busy) return;
@@ -64,7 +75,8 @@ KERNEL(THREADS, 1) haloconv_pack(const GRID_CONSTANT Params params) {
 #pragma unroll
   for (int n = 0; n < (SUBPIXEL ? 16 : THREAD_TAPS); n++) {
     const Unit packed = SUBPIXEL ? subpixel_unit(raw, n / 4, n % 4) : raw[n % THREAD_TAPS].unit();
-    const i64 row = SUBPIXEL ? (n / 4 * p.out_channels + filter) * 4 + n % 4 : i64(filter) * ALL_TAPS + first_tap + n;
+    const int tap = REORDERS_TAPS ? TAP_PLACE(first_tap + n) : first_tap + n;
+    const i64 row = SUBPIXEL ? (n / 4 * p.out_channels + filter) * 4 + n % 4 : i64(filter) * ALL_TAPS + tap;
     char* to = (char*)p.output + 16 * (row * params.units.value + unit);
 #pragma unroll
     for (int plane = 0; plane < PLANES; plane++) store_global<16>(to + plane * params.plane_bytes, packed.plane[plane]);

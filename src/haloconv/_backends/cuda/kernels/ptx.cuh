@@ -303,7 +303,7 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
 
 // ---- Hopper: the copy engine and warpgroup products.
 
-// Stands between ordinary accesses to shared memory and those of the copy engine or wgmma.
+// Stands between ordinary accesses to shared memory, loads too, and later ones of the copy engine or wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Every tensor map has five axes, innermost first. Elements outside it load as zeros and are not stored.
@@ -355,22 +355,29 @@ DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"
 // d = a * b + (add ? d : 0), for 64 rows, 2 * SIZE columns and 32 bytes of depth; a and b are matrix descriptors.
 // An operand list cannot be a template, so the stub spells it out for its one size: WGMMA_SHAPE is "m64n<columns>",
 // WGMMA_REGISTERS is "%3, %4, ..." and WGMMA_OPERANDS is "+f"(d[0]), "+f"(d[1]), ...
-template <class T, bool TRANSPOSE_B, int SIZE>
+template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int SIZE>
 DEVICE void wgmma(float (&d)[SIZE], u64 a, u64 b, int add) {
 #define WGMMA(types, transposes)                                                                       \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE types \
                " {" WGMMA_REGISTERS "}, %0, %1, p, 1, 1" transposes "; }"                              \
                : "+l"(a), "+l"(b), "+r"(add), WGMMA_OPERANDS)
-  if constexpr (SAME<T, TF32>)
+#define WGMMA_16_BIT(types)                 \
+  if constexpr (TRANSPOSE_A && TRANSPOSE_B) \
+    WGMMA(types, ", 1, 1");                 \
+  else if constexpr (TRANSPOSE_A)           \
+    WGMMA(types, ", 1, 0");                 \
+  else if constexpr (TRANSPOSE_B)           \
+    WGMMA(types, ", 0, 1");                 \
+  else                                      \
+    WGMMA(types, ", 0, 0")
+  if constexpr (SAME<T, TF32>) {
     WGMMA("k8.f32.tf32.tf32", "");
-  else if constexpr (SAME<T, Half> && TRANSPOSE_B)
-    WGMMA("k16.f32.f16.f16", ", 0, 1");
-  else if constexpr (SAME<T, Half>)
-    WGMMA("k16.f32.f16.f16", ", 0, 0");
-  else if constexpr (TRANSPOSE_B)
-    WGMMA("k16.f32.bf16.bf16", ", 0, 1");
-  else
-    WGMMA("k16.f32.bf16.bf16", ", 0, 0");
+  } else if constexpr (SAME<T, Half>) {
+    WGMMA_16_BIT("k16.f32.f16.f16");
+  } else {
+    WGMMA_16_BIT("k16.f32.bf16.bf16");
+  }
+#undef WGMMA_16_BIT
 #undef WGMMA
 }
 #endif

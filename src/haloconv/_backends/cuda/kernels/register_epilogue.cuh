@@ -47,6 +47,7 @@ DEVICE void store_block(const Problem& p, const float (&sums)[CHANNELS][PIXELS],
   }
 }
 
+#ifndef FILTER_GRADIENT
 // For pixels that are consecutive in the numbering of `output_pixel`.
 template <int CHANNELS, int PIXELS>
 DEVICE void store_block(const Problem& p, const float (&sums)[CHANNELS][PIXELS], Index group, Index first_channel,
@@ -54,3 +55,4 @@ DEVICE void store_block(const Problem& p, const float (&sums)[CHANNELS][PIXELS],
   store_block(p, sums, group, first_channel, Index(p.pixels) - first_pixel,
               [&](int j) { return stored_pixel(p, first_pixel + j); });
 }
+#endif

@@ -30,7 +30,7 @@ using RawRing = Ring<RAW_STAGES, RAW_BYTES>;
 
 // Shared memory is [halo stages][filter stages][staging][raw stages][barriers]. `halo/config.py` sizes it.
 DEVICE u32 barriers_after(int stages) { return shared_base() + BARRIERS_OFFSET + 16 * stages; }
-DEVICE HaloRing halo_ring() { return {shared_base(), barriers_after(0)}; }
+DEVICE HaloRing halo_ring() { return {shared_base() + HALO_OFFSET, barriers_after(0)}; }
 DEVICE FilterRing filter_ring() { return {shared_base() + HALO_STAGES * HALO_BYTES, barriers_after(HALO_STAGES)}; }
 DEVICE RawRing raw_ring() { return {shared_base() + RAW_OFFSET, barriers_after(HALO_STAGES + FILTER_STAGES)}; }
 DEVICE u32 residual_barriers() { return barriers_after(HALO_STAGES + FILTER_STAGES + RAW_STAGES); }

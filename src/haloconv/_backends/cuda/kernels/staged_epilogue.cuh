@@ -36,6 +36,7 @@ struct Epilogue {
   }
 
   DEVICE void request_residual(const Pass& pass, u32 barrier) const {
+    if constexpr (MOMENTS) fence_async_proxy();  // they are read from the buffer after the fence in `send`
     barrier_arrive_expecting(barrier, PASS_BYTES);
 #pragma unroll
     for (int i = 0; i < SLABS; i++) tensor_load(pass.slab(i), params.residual_map, pass.corner(params, i), barrier);

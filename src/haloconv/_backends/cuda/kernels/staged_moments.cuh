@@ -8,10 +8,10 @@ struct StagedMoments {
 
   static DEVICE int my_channel(int thread) { return thread / 32 * 16 + thread % 8 * 2; }
   static DEVICE int rows(const Problem& p, const Piece& piece) {
-    return lesser(int(p.out_size[0].value) - piece.top, PIECE_ROWS);
+    return lesser(int(p.out_size[Y].value) - piece.top, PIECE_ROWS);
   }
   static DEVICE int columns(const Problem& p, const Piece& piece) {
-    return lesser(int(p.out_size[1].value) - piece.left, PIECE_PIXELS / PIECE_ROWS);
+    return lesser(int(p.out_size[X].value) - piece.left, PIECE_PIXELS / PIECE_ROWS);
   }
 
   DEVICE void add(const Problem& p, const Pass& pass, int thread) {

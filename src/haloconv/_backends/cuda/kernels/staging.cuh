@@ -43,10 +43,10 @@ struct Pass {
   DEVICE Corner corner(const Params& params, int slab) const {
     Pixel start;
     locate_output(params, piece, position + (CHANNELS_LAST_OUTPUT ? 0 : slab * LINE_ITEMS * PIECE_ROWS), start);
-    const int y = start.at[0], x = start.at[1], c = channel, sample = start.sample;
+    const int y = start.at[Y], x = start.at[X], c = channel, sample = start.sample;
     const int outermost = SUBPIXEL ? piece.parity[0] * int(params.tiling.output_row_pixels) + piece.parity[1] : group;
-    return CHANNELS_LAST_OUTPUT ? Corner{c + slab * LINE_ITEMS, y, x, sample, outermost}
-                                : Corner{x, y, c, sample, outermost};
+    return CHANNELS_LAST_OUTPUT ? corner_at(c + slab * LINE_ITEMS, y, x, start.at[0], sample, outermost)
+                                : corner_at(x, y, c, start.at[0], sample, outermost);
   }
 
   // Calls `move(shared address, offset in the array, whether it exists)` for a thread's runs of OUTPUT_RUN elements.
@@ -59,7 +59,7 @@ struct Pass {
     constexpr int CHANNEL_RUN = CHANNELS_LAST_OUTPUT ? OUTPUT_RUN : 1, ROW_PLACES = greater(PLACES / PIECE_ROWS, 1);
     const int channels = lesser<Index>(Index(p.out_channels) - channel, PASS_CHANNELS);
     const Index first = (group * Index(p.out_channels) + channel) * Index(strides.channel) +
-                        piece.parity[0] * Index(strides.axis[0] / 2) + piece.parity[1] * Index(strides.axis[1] / 2);
+                        piece.parity[0] * Index(strides.axis[Y] / 2) + piece.parity[1] * Index(strides.axis[X] / 2);
 #pragma unroll 4
     for (u32 i = thread; i < PLACES * LANES; i += TEAM_THREADS) {
       const int place = CHANNELS_LAST_OUTPUT ? i / LANES : i % PLACES;

@@ -1,5 +1,6 @@
 // Joins the sums of a tile whose chunks were shared among blocks. The block with the last chunk adds those of the
-// blocks before it in a fixed order, so results repeat. It waits only on lower-numbered blocks, which started earlier.
+// blocks before it in a fixed order, so results repeat. It waits only on lower-numbered blocks. A whole card holds all
+// blocks at once; on a share of one, this relies on blocks starting in order, which CUDA does but does not promise.
 //
 // The workspace has a record for each team of each block: a flag, then the sums as the threads hold them. A flag is set
 // while it equals a random 64-bit token, and its reader clears it, so the workspace needs no launch to initialise it.

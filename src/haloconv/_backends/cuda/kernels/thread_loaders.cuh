@@ -40,8 +40,12 @@ struct Tasks {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       const Task t = task(i);
+      Piece piece = first;  // field by field: a choice between the two would send both to local memory
+      if (PIECES > 1 && t.piece)
+        piece.sample = last.sample, piece.first = last.first, piece.top = last.top, piece.left = last.left,
+        piece.plane = last.plane;
       Pixel pixel;
-      present |= u32(locate_input(params, t.piece ? last : first, t.down, t.right, pixel) && t.exists()) << i;
+      present |= u32(locate_input(params, piece, t.down, t.right, pixel) && t.exists()) << i;
       offsets[i] = pixel.offset(p.input_strides) + (first_channel + t.channel) * Index(p.input_strides.channel);
       if constexpr (HAS_PROLOGUE && FLAT) samples[i] = pixel.sample;
     }

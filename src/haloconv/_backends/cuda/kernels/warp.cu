@@ -23,7 +23,8 @@ struct Step {
   RawFilter filters[2 * FRAGMENTS];
   RawPatch patches[OCTETS / PIXEL_LOAD];
 
-  DEVICE void fetch(const Problem& p, const FilterRow* filter_rows, const PatchRow* patch_rows, Index first_term) {
+  template <class Patch>  // so that the branch for a skew is compiled only where there is one
+  DEVICE void fetch(const Problem& p, const FilterRow* filter_rows, const Patch* patch_rows, Index first_term) {
 #pragma unroll
     for (int l = 0; l < RawFilter::LOADS; l++) {
       const Term term = term_at(p, first_term + l * RawFilter::TERMS_PER_LOAD);
@@ -35,9 +36,9 @@ struct Step {
       const Term term = term_at(p, first_term + l * RawPatch::TERMS_PER_LOAD);
 #pragma unroll
       for (int j = 0; j < OCTETS / PIXEL_LOAD; j++) {
-        const PatchRow& row = patch_rows[j];
+        const Patch& row = patch_rows[j];
         if constexpr (PLANE_SKEW == 0) {
-          patches[j].load[l] = row.load<INPUT_RUN>(p, term);
+          patches[j].load[l] = row.template load<INPUT_RUN>(p, term);
         } else {
           const Input* from = p.input + (row.offset + term.channel * Index(p.input_strides.channel));
           patches[j].load_skewed(l, from, term.exists ? int(p.in_size[0]) - row.corner[0] : -INPUT_RUN);

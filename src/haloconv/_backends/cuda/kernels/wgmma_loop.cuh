@@ -1,5 +1,6 @@
 // Hopper's main loop. A team is a warpgroup; it multiplies straight from shared memory, with the filter as the rows and
 // the positions as the columns. The filter comes by the copy engine.
+#include "descriptor.cuh"
 #include "halo_tiling.cuh"
 #include "ring.cuh"
 
@@ -20,13 +21,6 @@ struct FilterLoader {
                 {chunk * CHUNK_CHANNELS, int(tile.channel), first_tap, int(tile.filter_group), 0}, ring.full());
   }
 };
-
-// `octet_bytes` lie between groups of 8 rows, and `slab_bytes` between the slabs of a PIXEL_MAJOR matrix.
-template <int LINE_BYTES>
-DEVICE u64 descriptor(u32 address, u32 octet_bytes, u32 slab_bytes = 16) {
-  constexpr u64 SWIZZLE_MODE = LINE_BYTES == 128 ? 1 : LINE_BYTES == 64 ? 2 : 3;
-  return (address >> 4 | slab_bytes >> 4 << 16) | u64(octet_bytes >> 4) << 32 | SWIZZLE_MODE << 62;
-}
 
 struct MainLoop {
   static constexpr int FRAGMENTS = TEAM_CHANNELS / 64;
@@ -54,7 +48,7 @@ struct MainLoop {
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++) {
           const u64 a = descriptor<ROW_BYTES>(filter + (tap * FILTER_ROWS + 64 * i) * ROW_BYTES + depth, 8 * ROW_BYTES);
-          wgmma<Operand, PIXEL_MAJOR>(sums[i], a, b, add || tap || depth);
+          wgmma<Operand, false, PIXEL_MAJOR>(sums[i], a, b, add || tap || depth);
         }
       }
     }

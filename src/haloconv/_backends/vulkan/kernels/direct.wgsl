@@ -14,7 +14,9 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
 
 % for i in each_filter
   let row{{ i }} = min(first_row + {{ i }}, v.all_filters - 1);
-  let channel{{ i }} = i32(u32(row{{ i }}) / u32(v.filters)) * {{ channels }};
+  let group{{ i }} = i32(u32(row{{ i }}) / u32(v.filters));
+  let channel{{ i }} = group{{ i }} * {{ channels }};
+  let filter{{ i }} = weight_row(group{{ i }}, row{{ i }} - group{{ i }} * v.filters);
   {% for j in each_pixel %}var sum{{ i }}_{{ j }}: f32; {% endfor +%}
 % endfor
 % for j in each_pixel
@@ -24,13 +26,13 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
 
 % set unrolled = taps if taps * block.filters * block.pixels <= 400 else 1
 % set shared = block.filters if one_group else arrays.input.run
-  for (var channel = 0; channel < {{ channels }}; channel++) {
+  for (var channel = 0; channel < {{ channels * multiplies }}; channel++) {
     for (var first_tap = 0u; first_tap < {{ taps }}u; first_tap += {{ unrolled }}u) {
 % for t in range(unrolled)
       {
         let tap = tap_of(first_tap + {{ t }}u);
 %   for i in each_filter
-        let weight{{ i }} = weight_at(v.weight_origin + row{{ i }} * v.weight_stride0 + weight_offset(channel, tap));
+        let weight{{ i }} = weight_at(filter{{ i }} + weight_offset(channel, tap));
 %     for j in each_pixel
 %       if i % shared == 0
         let x{{ i }}_{{ j }} = patch_at(window{{ j }}, channel{{ i }} + channel, tap, true);

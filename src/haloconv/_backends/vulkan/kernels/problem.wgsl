@@ -24,13 +24,21 @@ struct Window {
   sample: i32,
   corner: vec3i,  // it may lie in the padding
   offset: i32,    // of the corner
+  inside: u32,    // where `masked`, a bit for each tap that is not in the padding
 }
 
 fn window_of(pixel: Pixel) -> Window {
-  var window = Window(pixel.sample, vec3i(), v.input_origin + pixel.sample * v.input_stride0);
+  var window = Window(pixel.sample, vec3i(), v.input_origin + pixel.sample * v.input_stride0, 0u);
 % for i in each_axis
   window.corner[{{ i }}] = pixel.at[{{ i }}] * {{ axes[i].stride }} + v.corner{{ i }};
   window.offset += (window.corner[{{ i }}] - v.start{{ i }}) * v.input_stride{{ i + 2 }};
+% endfor
+% for number in range(taps if masked else 0)
+  window.inside |= u32(true
+%   for i in each_axis if axes[i].mode == "zeros"
+    & (u32(window.corner[{{ i }}] + tap_of({{ number }}u)[{{ i }}] * {{ axes[i].dilation }}) < u32(v.size{{ i }}))
+%   endfor
+  ) << {{ number }}u;
 % endfor
   return window;
 }
@@ -45,8 +53,10 @@ fn tap_of(number: u32) -> vec3i {
   return tap;
 }
 
+fn weight_row(group: i32, row: i32) -> i32 { return v.weight_origin + group * v.weight_stride0 + row * v.weight_stride1; }
+
 fn weight_offset(channel: i32, tap: vec3i) -> i32 {
-  return channel * v.weight_stride1 {% for i in each_axis %} + tap[{{ i }}] * v.weight_stride{{ i + 2 }}{% endfor %};
+  return channel * v.weight_stride2 {% for i in each_axis %} + tap[{{ i }}] * v.weight_stride{{ i + 3 }}{% endfor %};
 }
 
 fn prologue(stored: f32, sample: i32, channel: i32) -> f32 {
@@ -65,13 +75,16 @@ fn prologue(stored: f32, sample: i32, channel: i32) -> f32 {
 fn patch_at(window: Window, channel: i32, tap: vec3i, wanted: bool) -> {{ run_type }} {
   var offset = channel * v.input_stride1;
   var inside = wanted;
+% if masked
+  inside = (window.inside & (u32(wanted) << u32({{ "(" * axes | length }}0{% for i in each_axis %} * {{ axes[i].taps }} + tap[{{ i }}]){% endfor %}))) != 0u;
+% endif
 % for i in each_axis
 % set axis = axes[i]
   {
     let reach = tap[{{ i }}] * {{ axis.dilation }};
     let size = v.size{{ i }};
     var at = window.corner[{{ i }}] + reach;
-%   if axis.mode == "zeros"
+%   if axis.mode == "zeros" and not masked
     inside &= u32(at) < u32(size);
 %   elif axis.mode == "reflect"
     at = size - 1 - abs(size - 1 - abs(at));

@@ -19,7 +19,7 @@ struct Term {
 
 fn term_at(number: u32) -> Term {
 % set channel, tap = ("% " ~ channels, "/ " ~ channels) if channels_fastest else ("/ " ~ taps, "% " ~ taps)
-  return Term(i32(number), i32(number {{ channel }}u), tap_of(number {{ tap }}u), {{ "true" if terms % tile.terms == 0 else "number < %du" % terms }});
+  return Term(i32(number), i32(number {{ channel }}u), tap_of(number {{ tap }}u), {{ "true" if terms % tile.terms == 0 else "number < %du" % (terms * multiplies) }});
 }
 
 % set run_type = "vec4f" if arrays.weight.run == 4 else "f32"
@@ -71,7 +71,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
 %   endfor
 % endfor
 % for e in range(4)
-  let row{{ e }} = v.weight_origin + (group * v.filters + min(tile_filter + i32(weight_quad) * 4 + {{ e }}, v.filters - 1)) * v.weight_stride0;
+  let row{{ e }} = weight_row(group, min(tile_filter + i32(weight_quad) * 4 + {{ e }}, v.filters - 1));
   let window{{ e }} = window_of(output_pixel(tile_pixel + i32(input_quad) * 4 + {{ e }}));
 % endfor
 
@@ -96,39 +96,40 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
 % endmacro
 
 {{ fetch("0u") }}
-  for (var next = {{ tile.terms }}u; next < {{ terms + tile.terms }}u; next += {{ tile.terms }}u) {
-    let stage = next / {{ tile.terms }}u % 2u;
+  for (var first = 0u; first < {{ terms }}u; first += {{ span }}u) {
+    let last = min(first + {{ span }}u, {{ terms + tile.terms - 1 }}u);
+    for (var next = first + {{ tile.terms }}u; next <= last; next += {{ tile.terms }}u) {
+      let stage = next / {{ tile.terms }}u % 2u;
 % for name in quads
 %   call(first, run) each_load(name)
 %     for t in range(run)
-    {{ name }}_tile[stage][{{ name }}_term + {{ first + t }}u][{{ name }}_quad] = vec4f(
-        {%- for e in range(4) %}{{ name }}{{ first }}_{{ e }}{{ "[%d]" % t if run == 4 }}, {% endfor %});
+      {{ name }}_tile[stage][{{ name }}_term + {{ first + t }}u][{{ name }}_quad] = vec4f(
+          {%- for e in range(4) %}{{ name }}{{ first }}_{{ e }}{{ "[%d]" % t if run == 4 }}, {% endfor %});
 %     endfor
 %   endcall
 % endfor
-    workgroupBarrier();
-    if next < {{ terms }}u {
-{{ fetch("next") }}
-    }
+      // NVIDIA's driver runs masked loads fastest before the barrier, and others after it. The last step's are not used.
+      {{ "workgroupBarrier();" if not masked }}
+{{ fetch("select(next, 0u, next >= %du)" % terms) }}
+      {{ "workgroupBarrier();" if masked }}
 % for t in range(tile.terms)
-    {
+      {
 %   for j in range(tile.pixel_quads)
-      let pixels{{ j }} = input_tile[stage][{{ t }}][pixel_quad + {{ 8 * j }}u];
+        let pixels{{ j }} = input_tile[stage][{{ t }}][pixel_quad + {{ 8 * j }}u];
 %   endfor
 %   for q in range(tile.filter_quads)
-      let filters{{ q }} = weight_tile[stage][{{ t }}][filter_quad + {{ 4 * q }}u];
+        let filters{{ q }} = weight_tile[stage][{{ t }}][filter_quad + {{ 4 * q }}u];
 %   endfor
 %   for i in range(4 * tile.filter_quads)
 %     for j in range(tile.pixel_quads)
-      sums{{ i }}_{{ j }} = fma(vec4f(filters{{ i // 4 }}[{{ i % 4 }}]), pixels{{ j }}, sums{{ i }}_{{ j }});
+        sums{{ i }}_{{ j }} = fma(vec4f(filters{{ i // 4 }}[{{ i % 4 }}]), pixels{{ j }}, sums{{ i }}_{{ j }});
 %     endfor
 %   endfor
-    }
+      }
 % endfor
-% if terms > span
-    if next % {{ span }}u == 0u {
-      {% call(sum, total) each_sum() %}{{ total }} += {{ sum }}; {{ sum }} = 0.0;{% endcall +%}
     }
+% if terms > span
+    {% call(sum, total) each_sum() %}{{ total }} += {{ sum }}; {{ sum }} = 0.0;{% endcall +%}
 % endif
   }
 % if terms > span

@@ -1,0 +1,117 @@
+"""What the main loop holds at a time: a tile of sums in its registers, and a block of terms."""
+
+import math
+from dataclasses import dataclass
+
+from haloconv._backends.cpu.machine import Machine
+from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, Geometry
+from haloconv._problem import Problem, ceil_div, round_up
+
+_FEWEST_LANES = 4
+_MANY_TAPS = 25
+_MOST_BLOCK_TERMS = 288  # longer sums round worse; shorter ones would fit the L1 cache, but lose more at their ends
+_BLOCK_CHANNELS = 256
+_ROOMY_L1_BYTES = 48 * 1024  # holds a block's halo strip of 3 vectors and 8 filters; with less, a wider strip is faster
+
+
+def even_part(total: int, limit: int, multiple: int = 1) -> int:
+    """A size near `limit` that cuts `total` into nearly equal pieces."""
+    return round_up(ceil_div(total, ceil_div(total, max(limit, 1))), multiple)
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    """The register tile: `rows` by `vectors` vectors of sums."""
+
+    along_filters: bool  # a vector's lanes are filters and a row is a position; otherwise the reverse
+    depthwise: bool  # each filter reads the channel of its own number, so the groups are treated as one group's filters
+    rows: int
+    vectors: int
+    lanes: int
+    group_size: int  # 1, but for small groups that count as depthwise, as a vector holds several of them
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def reads_pixels(self) -> bool:
+        """Whether a row's operand is whole vectors of one pixel, rather than one number."""
+        return self.depthwise and self.along_filters
+
+    @property
+    def masks_offset(self) -> int:
+        """Where taps are masked, scratch has no halo. It starts with a strip of zeros, and the masks follow."""
+        return self.columns * FLOAT_BYTES
+
+    def filters_of(self, geometry: Geometry[int]) -> int:
+        """Of one group, as the main loop sees them."""
+        return geometry.filters * (geometry.groups if self.depthwise else 1)
+
+
+def _is_channels_last(problem: Problem) -> bool:
+    """By the output, whose stores should be whole vectors; by the input, where the output is a single pixel."""
+    for operand in problem.output, problem.input:
+        if any(operand.strides[2:]):
+            return operand.strides[1] == 1
+    return False
+
+
+def _groups_fill_vectors(problem: Problem, lanes: int) -> bool:
+    """Whether a vector of channels has just the input for a vector of filters, and one block all their terms."""
+    channels = problem.in_channels
+    fits = 1 < channels == problem.out_channels < lanes <= problem.groups * channels and lanes % channels == 0
+    return fits and problem.terms <= _MOST_BLOCK_TERMS and not (problem.input_gap or problem.weight_gap)
+
+
+def micro_kernel(problem: Problem, machine: Machine) -> MicroKernel:
+    """Each tile leaves just enough registers for one term's operands, and has sums enough to hide the FMA's latency."""
+    shares_vectors = _is_channels_last(problem) and _groups_fill_vectors(problem, machine.lanes)
+    depthwise = shares_vectors or (problem.in_channels == problem.out_channels == 1 and not problem.input_gap)
+    filters = problem.out_channels * (problem.groups if depthwise else 1)
+    along_filters, lanes = _is_channels_last(problem) and filters >= _FEWEST_LANES, machine.lanes
+    # As in a filter's gradient, whose filter is an image: most positions of a halo would be junk.
+    along_filters |= problem.taps > _MANY_TAPS and problem.axes[-1].taps > 2 * problem.axes[-1].out_size
+    if depthwise and filters >= lanes:  # transposing twice costs less than short rows, or many unaligned loads
+        along_filters |= problem.axes[-1].out_size < 2 * lanes or problem.taps >= _MANY_TAPS
+    while along_filters and lanes > max(filters, _FEWEST_LANES):
+        lanes //= 2
+    if depthwise and not along_filters:
+        rows, vectors = 1, 8  # filters share no input
+    elif along_filters and filters <= lanes:
+        rows, vectors = 8, 1
+    elif machine.registers == 32 and along_filters:
+        rows, vectors = (6, 2) if shares_vectors else (6, 4)  # shuffles need registers too
+    elif machine.registers == 32:
+        is_wide = filters <= 4 or (problem.taps > 1 and machine.l1_bytes < _ROOMY_L1_BYTES)
+        rows, vectors = (4, 6) if is_wide else (8, 3)
+    elif machine.lanes == 4:
+        rows, vectors = 4, 2  # SSE has no FMA, so products need registers too
+    else:
+        rows, vectors = (6, 2) if along_filters else (4, 3)
+    return MicroKernel(along_filters, depthwise, rows, vectors, lanes, problem.in_channels if shares_vectors else 1)
+
+
+@dataclass(frozen=True)
+class Block:
+    """A run of consecutive terms, in the order channel, then taps. A last, shorter block is a prefix of a full one.
+
+    Blocks fix the order of the additions. They, and so a result's bits, depend only on the filter's shape.
+    """
+
+    channels: int
+    taps: tuple[int, ...]
+
+    @property
+    def terms(self) -> int:
+        return self.channels * math.prod(self.taps)
+
+
+def reduction_block(geometry: Geometry[int]) -> Block:
+    room, taps = _MOST_BLOCK_TERMS, [1] * AXES
+    for axis in reversed(range(AXES)):
+        taps[axis] = even_part(geometry.taps[axis], room)
+        room = room // taps[axis] if taps[axis] == geometry.taps[axis] else 1
+    room = min(room, _BLOCK_CHANNELS)
+    multiple = 16 if room >= 16 else 1  # whole vectors of channels, at any width
+    return Block(min(geometry.channels, even_part(geometry.channels, room - room % multiple, multiple)), tuple(taps))

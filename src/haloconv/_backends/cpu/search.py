@@ -1,0 +1,65 @@
+"""The tilings of a problem that are worth costing."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from haloconv._backends.cpu.blocking import MicroKernel, even_part, micro_kernel, reduction_block
+from haloconv._backends.cpu.machine import Machine
+from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
+from haloconv._backends.cpu.tiling import Tiling, term_step
+from haloconv._problem import Problem, round_up
+
+_HALO_WIDTH = 128  # wider tiles are too flat: most of their halo is border
+_MOST_IN_PLACE_FILTERS = 64  # more of them repay an aligned copy of channels-first input
+_MOST_MASKED_TAPS = 62  # bits of a signed word, less one for a carry
+_TILE_POSITIONS = (1024, 512, 256, 128, 64, 16, 4, 1)  # the smallest are for halos that fit no other way
+_IN_PLACE_POSITIONS = 4096
+_TILE_FILTERS = (512, 256, 128, 64, 32, 16)
+
+
+def _tile(geometry: Geometry[int], micro: MicroKernel, positions: int, most_width: int) -> tuple[int, ...]:
+    """A box of about so many positions, filled from the innermost axis."""
+    *outer_sizes, out_width = geometry.out_size
+    if math.prod(geometry.taps[:-1]) > 1:
+        width = even_part(out_width, min(positions, most_width))
+    else:
+        whole_strips = micro.rows if micro.along_filters else micro.columns
+        width = min(out_width, even_part(out_width, positions, min(positions, whole_strips)))
+    tile = [width]
+    for size in reversed(outer_sizes):
+        tile.insert(0, even_part(size, positions // math.prod(tile)))
+    return tuple(tile)
+
+
+def _input_is_ready(problem: Problem, micro: MicroKernel, filters: int) -> bool:
+    if problem.input.dtype != "float32" or problem.transforms_input or problem.upsamples:
+        return False
+    if all(axis.pad_before == 0 >= axis.pad_after for axis in problem.axes):
+        return micro.along_filters or filters <= _MOST_IN_PLACE_FILTERS
+    pads_with_zeros = all(axis.mode == "zeros" for axis in problem.axes)
+    return pads_with_zeros and micro.reads_pixels and problem.taps <= _MOST_MASKED_TAPS
+
+
+def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
+    """There is always one, since a single position's scratch is small."""
+    geometry, micro = geometry_of(problem), micro_kernel(problem, machine)
+    block = reduction_block(geometry)
+    in_place = not micro.along_filters and problem.weight.dtype == "float32" and term_step(geometry) == FLOAT_BYTES
+    filters = micro.filters_of(geometry)
+    multiple = (micro.lanes if micro.depthwise else micro.columns) if micro.along_filters else micro.rows
+    most = round_up(filters, micro.lanes if micro.along_filters else 1)
+    budget = machine.l2_bytes * (2 if micro.depthwise else 6) // 8  # depthwise arrays stream through the same L2
+    is_ready = _input_is_ready(problem, micro, filters)
+    ways = in_place, is_ready, None if problem.residual else problem.output.item_bytes
+    may_unfold = not (micro.along_filters or micro.depthwise) and block.taps[-1] > 1
+    may_unfold &= geometry.out_size[-1] <= _HALO_WIDTH
+    limits = [(positions, _HALO_WIDTH) for positions in _TILE_POSITIONS]
+    if is_ready and not micro.along_filters:  # no halo; and threads that share rows would fight over cache lines
+        limits.insert(0, (_IN_PLACE_POSITIONS, _IN_PLACE_POSITIONS))
+    tiles = dict.fromkeys(_tile(geometry, micro, *limit) for limit in limits)
+    for tile_filters in dict.fromkeys(min(most, even_part(filters, limit, multiple)) for limit in _TILE_FILTERS):
+        for unfolds in (False, True)[: 1 + may_unfold]:
+            options = (Tiling(geometry, micro, block, *ways, tile, tile_filters, unfolds) for tile in tiles)
+            fitting = (tiling for tiling in options if tiling.scratch_bytes <= budget or math.prod(tiling.tile) == 1)
+            yield from itertools.islice(fitting, 4)  # past the largest few, overheads only grow

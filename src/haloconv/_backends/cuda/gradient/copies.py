@@ -1,0 +1,67 @@
+"""Small channels-first arrays that the copy engine cannot reach, such as 7x7 planes, as channels-last copies.
+
+Threads load such arrays slowly, and many blocks would each load them again. The copies count against the workspace's
+limit, so larger arrays are still read in place.
+"""
+
+from dataclasses import replace
+
+from haloconv._backends import SCRATCH_ALIGNMENT
+from haloconv._backends.cuda import cost, geometry, params
+from haloconv._backends.cuda.launch import Copy, Launch
+from haloconv._backends.cuda.source import Setting, stub
+from haloconv._backends.cuda.target import Target
+from haloconv._problem import Operand, Problem, ceil_div, round_up
+from haloconv._strides import channels_last_order, dense_strides, telling_strides
+
+_THREADS = 256
+_SECTOR_CHANNELS = 16
+
+# The cost model's constants: see `../cost.py`.
+COPY_CYCLES = 2500.0
+COPY_BYTES = 8.0  # a cycle, for one multiprocessor
+
+
+def _padded_shape(image: Operand) -> tuple[int, ...]:
+    return image.shape[0], round_up(image.shape[1], _SECTOR_CHANNELS), *image.shape[2:]
+
+
+def _copy_of(image: Operand) -> Operand:
+    strides = dense_strides(_padded_shape(image), channels_last_order(len(image.shape)))
+    return Operand(image.dtype, image.shape, telling_strides(image.shape, strides))
+
+
+def _bytes(image: Operand) -> int:
+    return round_up(replace(image, shape=_padded_shape(image)).size * image.item_bytes, SCRATCH_ALIGNMENT)
+
+
+def nbytes(problem: Problem) -> int:
+    return _bytes(problem.input) + _bytes(problem.output)
+
+
+def on_copies(problem: Problem) -> Problem:
+    return geometry.simplified(replace(problem, input=_copy_of(problem.input), output=_copy_of(problem.output)))
+
+
+def seconds(problem: Problem, target: Target) -> float:
+    return cost.seconds(COPY_CYCLES + nbytes(problem) / target.multiprocessors / COPY_BYTES, target)
+
+
+def _launch(image: Operand, large: bool) -> Launch:
+    image = geometry.with_one_row(image) or image
+    batch, channels, *sizes = _padded_shape(image)
+    tasks = batch * channels // 8 * (image.size // batch // image.shape[1])
+    settings: dict[str, Setting] = {"Operand": image.dtype, "Index": "int64" if large else "int32", "PLANES": 1}
+    text = stub("channels_last.cu", settings | {"RANK": len(sizes), "THREADS": _THREADS})
+    divisors = (part for value in (*sizes, channels // _SECTOR_CHANNELS) for part in params.divisor(value, large))
+    values = (*divisors, *image.strides, image.shape[1], tasks)
+    return Launch("haloconv_channels_last", text, ceil_div(tasks, _THREADS), _THREADS, 0, values)
+
+
+def copies(problem: Problem, offset: int) -> tuple[Copy, ...]:
+    """From that byte of the workspace on."""
+    large = params.is_large(problem)
+    return (
+        Copy("input", offset, _launch(problem.input, large)),
+        Copy("weight", offset + _bytes(problem.input), _launch(problem.output, large)),
+    )

@@ -1,0 +1,94 @@
+"""A filter's gradient is few, long sums. Blocks share them out in parts, which a second launch adds up.
+
+Here and in the other modules, `problem` is the convolution, with the gradients for its filter and its output.
+"""
+
+from dataclasses import dataclass
+
+from haloconv._backends import MOST_WORKSPACE, SCRATCH_ALIGNMENT
+from haloconv._backends.cuda import cost, geometry, params
+from haloconv._backends.cuda.launch import Launch
+from haloconv._backends.cuda.source import Setting, stub
+from haloconv._backends.cuda.target import Target
+from haloconv._problem import Problem, ceil_div, round_up
+from haloconv._strides import widest_run
+
+_THREADS = 256
+_RUN = 4  # channels of a thread
+_MOST_BATCH = 8  # loads that a thread has in flight
+
+# The cost model's constants: see `../cost.py`.
+JOIN_CYCLES = 1510.0
+JOIN_BYTES = 19.0  # a cycle, to one multiprocessor
+GATHER_FACTOR = 2.0  # where taps are adjacent in the gradient, and so threads read other lines
+
+
+def _part_bytes(problem: Problem) -> int:
+    return 4 * problem.weight.shape[0] * problem.taps * round_up(problem.in_channels, _RUN)
+
+
+def counts(problem: Problem, tiles: int, slots: int, most: int, taken_bytes: int = 0) -> list[int]:
+    """Numbers of parts with which so many tiles fill a card's slots for blocks: half, once, twice or three times."""
+    most = min(most, (MOST_WORKSPACE - taken_bytes - SCRATCH_ALIGNMENT) // _part_bytes(problem))
+    return sorted({max(min(halves * slots // (2 * tiles), most), 1) for halves in (1, 2, 4, 6)})
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The other side of `kernels/gradient_sums.cuh`."""
+
+    problem: Problem
+    count: int
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.count * _part_bytes(self.problem) if self.count > 1 else 0
+
+    @property
+    def is_large(self) -> bool:
+        return params.is_large(self.problem, _part_bytes(self.problem), self.problem.pixels * 2)
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        weight = self.problem.weight
+        return {
+            "FILTER_RANK": len(self.problem.axes),
+            "FILTER_TAPS": weight.shape[2:],
+            "IN_PARTS": self.count > 1,
+            "GRADIENT_RUN": widest_run(weight, 1, _RUN),
+        }
+
+    def values(self, large: bool) -> tuple[int, ...]:
+        weight = self.problem.weight
+        return *params.divisor(self.problem.in_channels, large), weight.shape[0], *weight.strides
+
+    @property
+    def taps_fastest(self) -> bool:
+        return self.problem.taps > 1 and not geometry.is_channels_last(self.problem.weight)
+
+    def join_seconds(self, target: Target) -> float:
+        if self.count == 1:
+            return 0.0
+        nbytes = self.workspace_bytes * (GATHER_FACTOR if self.taps_fastest else 1)
+        return cost.seconds(JOIN_CYCLES + nbytes / target.multiprocessors / JOIN_BYTES, target)
+
+    def join_launch(self, target: Target) -> Launch | None:
+        if self.count == 1:
+            return None
+        problem, runs = self.problem, ceil_div(self.problem.in_channels, _RUN)
+        tasks = problem.weight.shape[0] * problem.taps * runs
+        roomy = [n for n in (32, 8, 2) if 2 * n <= self.count and tasks * n <= 2048 * target.multiprocessors]
+        lanes = max(roomy, default=1)
+        settings = self.settings | {
+            "Input": problem.weight.dtype,
+            "Index": "int64" if self.is_large else "int32",
+            "IN_PARTS": False,
+            "THREADS": _THREADS,
+            "LANES": lanes,
+            "RUN": _RUN,
+            "BATCH": min(1 << (ceil_div(self.count, lanes) - 1).bit_length(), _MOST_BATCH),
+            "TAPS_FASTEST": self.taps_fastest,
+        }
+        values = (*self.values(self.is_large), *params.divisor(runs, self.is_large), self.count)
+        blocks, shared_bytes = ceil_div(tasks * lanes, _THREADS), 4 * _RUN * _THREADS * (lanes > 1)
+        return Launch("haloconv_join_parts", stub("join_parts.cu", settings), blocks, _THREADS, shared_bytes, values)

@@ -1,0 +1,157 @@
+"""The shared memory and threads of `kernels/filter_gradient.cu`, whose two arrays each have a halo kernel's loader."""
+
+import functools
+import itertools
+from dataclasses import dataclass, replace
+
+from haloconv._backends.cuda.halo.access import ASYNC, ENGINE, REGISTERS, TRANSPOSING, Access
+from haloconv._backends.cuda.halo.candidates import pixel_run
+from haloconv._backends.cuda.halo.config import BARRIER_BYTES, MOST_TASKS, HaloConfig, Layout
+from haloconv._backends.cuda.halo.tiling import Shape, Tiling, phases
+from haloconv._backends.cuda.target import Target
+from haloconv._problem import Axis, Problem, ceil_div, round_up
+
+CHUNK = 64  # channels of a stage, and the side of a team's slab
+_ROW_BYTES = 2 * CHUNK
+
+
+@dataclass(frozen=True)
+class GradientConfig:
+    piece_rows: int  # 8 or 1
+    piece_pixels: int
+    filter_teams: int
+    column_teams: int
+    slabs: int
+    input_warps: int = 0  # that load; none where the copy engine does it all
+    gradient_warps: int = 0
+    stages: int = 2  # in pieces
+    raw_stages: int = 2
+
+
+@dataclass(frozen=True)
+class ArrayLayout(Layout):
+    """The halo kernel's own layout, for its loader alone."""
+
+    loader_registers: int = 128
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        return self.loader_registers, self.loader_registers
+
+    @property
+    def nbytes(self) -> int:
+        return self.config.halo_stages * self.halo_bytes + round_up(self.config.raw_stages * self.raw_bytes, 1024)
+
+    @property
+    def barrier_bytes(self) -> int:
+        return BARRIER_BYTES * (self.config.halo_stages + self.config.raw_stages)
+
+    @property
+    def fits_registers(self) -> bool:
+        least = {REGISTERS: 1, TRANSPOSING: self.tasks}.get(self.config.loader, 0)
+        return self.tasks <= MOST_TASKS and self.batch_tasks >= least
+
+
+@functools.lru_cache(maxsize=8)
+def accesses(problem: Problem, target: Target, piece_rows: int) -> tuple[Access, Access]:
+    """The gradient is loaded as the input of a 1x1 filter would be."""
+    gradient = problem.output
+    weight = replace(problem.weight, shape=(gradient.shape[1], problem.out_channels, *[1] * len(problem.axes)))
+    axes = tuple(Axis(axis.out_size, 1) for axis in problem.axes)
+    pointwise = Problem(axes, gradient, weight, gradient, groups=problem.groups)
+    return Access("wgmma", problem, target, piece_rows > 1), Access("wgmma", pointwise, target, piece_rows > 1)
+
+
+@dataclass(frozen=True)
+class Stages:
+    problem: Problem  # of two or three axes
+    target: Target
+    config: GradientConfig
+
+    @property
+    def accesses(self) -> tuple[Access, Access]:
+        return accesses(self.problem, self.target, self.config.piece_rows)
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return Shape(self.config.piece_rows, self.config.piece_pixels, 1, 1, CHUNK, self.config.piece_pixels)
+
+    @functools.cached_property
+    def loaders(self) -> tuple[str, ...]:
+        return tuple(access.loaders(Tiling(access.problem, self.shape))[0] for access in self.accesses)
+
+    @property
+    def slabs_are_taps(self) -> bool:
+        return self.accesses[0].problem.taps > 1
+
+    @property
+    def tile_taps(self) -> int:
+        return self.config.column_teams * self.config.slabs if self.slabs_are_taps else 1
+
+    @property
+    def chunks(self) -> tuple[int, int]:
+        """Of a piece: of the input, and of the gradient."""
+        return self.config.column_teams * self.config.slabs // self.tile_taps, self.config.filter_teams
+
+    @property
+    def teams(self) -> int:
+        return self.config.filter_teams * self.config.column_teams
+
+    @property
+    def asks_engine(self) -> bool:
+        return any(loader not in (ASYNC, REGISTERS) for loader in self.loaders)
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.teams + 32 * (self.asks_engine + self.config.input_warps + self.config.gradient_warps)
+
+    @property
+    def registers(self) -> int:
+        return min(512 // ceil_div(self.threads, 128) // 8 * 8, 248)
+
+    @functools.cached_property
+    def arrays(self) -> tuple[ArrayLayout, ...]:
+        config, layouts = self.config, []
+        parts = zip(self.accesses, self.loaders, (config.input_warps, config.gradient_warps), self.chunks, strict=True)
+        for access, loader, warps, chunks in parts:
+            warps += 1 + (loader in (ENGINE, TRANSPOSING))  # the halo kernel counts its filter's warp too
+            halo = HaloConfig(self.shape, loader, warps, pixel_run(access, self.shape, loader), _ROW_BYTES, 1, 0, 0)
+            raw_stages = config.raw_stages * (loader == TRANSPOSING)
+            halo = replace(halo, halo_stages=config.stages * chunks, filter_stages=0, raw_stages=raw_stages)
+            layouts.append(ArrayLayout(access, halo, self.registers))
+        return tuple(layouts)
+
+    @property
+    def shared_bytes(self) -> int:
+        """[the input's stages, raw stages][the gradient's stages, raw stages][the barriers of each]"""
+        return sum(array.nbytes + array.barrier_bytes for array in self.arrays)
+
+    @functools.cached_property
+    def slab_apart_bytes(self) -> int | None:
+        """From one of a team's slabs to the next, if one product can take them all."""
+        array, (y, x) = self.arrays[0], self.problem.axes[-2:]
+        if not self.slabs_are_taps:
+            return None if array.access.pixel_major and self.config.piece_pixels > CHUNK else array.halo_bytes
+        slots = []
+        for r, s in itertools.product(range(y.taps), range(x.taps)):
+            (row, y_phase), (column, x_phase) = divmod(r * y.dilation, y.stride), divmod(s * x.dilation, x.stride)
+            slots.append(
+                (y_phase * phases(x) + x_phase) * array.tiling.phase_slots + column * array.tiling.halo[0] + row
+            )
+        gaps = {b - a for i, (a, b) in enumerate(itertools.pairwise(slots), start=1) if i % self.config.slabs}
+        return gaps.pop() * _ROW_BYTES if len(gaps) == 1 and min(gaps) > 0 else None
+
+    @property
+    def product_slabs(self) -> int:
+        return self.config.slabs if self.slab_apart_bytes else 1
+
+    @functools.cached_property
+    def grid(self) -> tuple[int, int, int, int]:
+        """Tiles of taps, of channels and of filters, and groups."""
+        problem, (channels, filters) = self.problem, (CHUNK * count for count in self.chunks)
+        tiles = ceil_div(problem.in_channels, channels), ceil_div(problem.out_channels, filters)
+        return problem.taps // self.tile_taps, *tiles, problem.groups
+
+    @functools.cached_property
+    def pieces(self) -> int:
+        return Tiling(self.accesses[0].problem, self.shape).pixel_tiles

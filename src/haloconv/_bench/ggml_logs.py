@@ -1,0 +1,49 @@
+"""Cases from the CONV_2D(...) lines that ggml's test-backend-ops prints."""
+
+import re
+from dataclasses import replace
+
+from haloconv._bench.case_text import COMMENT, integer
+from haloconv._bench.cases import GGML_MODES, Case
+from haloconv._errors import ArgumentError
+
+GGML_CALL = re.compile(r"\bCONV_2D\(([^()]*)(\)?)")
+_GGML_SCALARS = ("stride0", "stride1", "padding0", "padding1", "dilation0", "dilation1", "cwhn", "kernel_offset")
+
+
+class LogReader:
+    def read(self, line: str) -> list[Case] | None:
+        if COMMENT.match(line):
+            return None if GGML_CALL.search(line) else []
+        return [_ggml_case(*call) for call in GGML_CALL.findall(line)] or None
+
+
+def _ggml_case(parameters: str, closing: str) -> Case:
+    if not closing:
+        raise ArgumentError("CONV_2D( has no closing bracket; the line may have been cut or wrapped")
+    fields = {"cwhn": "0", "kernel_offset": "0"}  # older logs lack them
+    for field in re.split(r",(?![^\[]*\])", re.sub(r"\s", "", parameters)):
+        key, _, value = field.partition("=")
+        fields[key] = value
+    known = ("ne_input", "ne_kernel", "type_kernel", *_GGML_SCALARS)
+    if unknown := [key for key in fields if key not in known]:
+        raise ArgumentError(f"CONV_2D has the unknown parameter {unknown[0]!r}; the known ones are {', '.join(known)}")
+    if missing := [key for key in known if key not in fields]:
+        raise ArgumentError(f"CONV_2D lacks {', '.join(missing)}")
+    if fields["type_kernel"] not in GGML_MODES:
+        raise ArgumentError(f"type_kernel={fields['type_kernel']} is not one of {', '.join(GGML_MODES)}")
+
+    def sizes(key: str) -> list[int]:
+        if len(parts := fields[key].strip("[]").split(",")) != 4:
+            raise ArgumentError(f"{key}={fields[key]} must have four sizes")
+        return [integer(key, part) for part in parts]
+
+    (w, h, c, n), (s, r, filter_channels, k) = sizes("ne_input"), sizes("ne_kernel")
+    if filter_channels != c:
+        raise ArgumentError(f"ne_input has {c} channels, but ne_kernel has {filter_channels}")
+    number = {key: integer(key, fields[key]) for key in _GGML_SCALARS}
+    if number["cwhn"] not in (0, 1):
+        raise ArgumentError(f"cwhn={number['cwhn']} must be 0 or 1")
+    stride, padding, dilation = ((number[f"{key}1"], number[f"{key}0"]) for key in ("stride", "padding", "dilation"))
+    case = Case(n, c, h, w, k, r, s, stride, padding, dilation, mode=GGML_MODES[fields["type_kernel"]])
+    return replace(case, cwhn=bool(number["cwhn"]), weight_offset=number["kernel_offset"])
