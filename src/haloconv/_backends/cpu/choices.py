@@ -18,6 +18,8 @@ _CLOCK_HZ = 3e9
 _FMA_PER_CYCLE = 2  # vectors
 _FMA_LATENCY_CYCLES = 4
 _LOAD_CYCLES = 0.25  # what an operand's load adds to the multiply-adds
+_L2_LOAD_CYCLES = 0.25  # and what it adds to that, for a vector that has left the L1 cache
+_FULL_L2_SHARE = 0.1  # of a task's time, which is lost if its scratch leaves no room in L2 for the arrays
 _COPY_CYCLES = 2.5  # for a vector that comes from beyond L2, or is transposed
 _PROLOGUE_COPIES = 4  # a prologue with an exponential costs about as much as this many copies
 _TRANSPOSING_COPIES = 3  # the same for the transposition of a filter whose rows lie far apart
@@ -140,13 +142,23 @@ class Tiled(Choice):
         tiling, micro = self.tiling, self.tiling.micro
         lines, columns = (math.prod(tiling.tile[:-1]), tiling.tile[-1]) if tiling.by_lines else (1, tiling.columns)
         strips, last_vectors = divmod(ceil_div(columns, micro.lanes), micro.vectors)
+        spills = tiling.strip_bytes > self.target.machine.l1_bytes
 
         def strip(vectors: int) -> float:
             term = max(micro.rows * vectors / _FMA_PER_CYCLE, _FMA_LATENCY_CYCLES)
-            term += _LOAD_CYCLES * (micro.rows + vectors)
+            term += _LOAD_CYCLES * (micro.rows + vectors) + _L2_LOAD_CYCLES * vectors * spills
             return tiling.block.terms * term + micro.rows * vectors + _ROW_CYCLES if vectors else 0
 
         return lines * ceil_div(tiling.rows, micro.rows) * (strips * strip(micro.vectors) + strip(last_vectors))
+
+    def _filled(self) -> float:
+        """The mean task's share of a full one's arithmetic. A part of a vector of positions costs a whole one."""
+        tiling = self.tiling
+        lanes = 1 if tiling.micro.along_filters else tiling.micro.lanes
+        whole, tile = (
+            math.prod(box[:-1]) * ceil_div(box[-1], lanes) for box in (tiling.geometry.out_size, tiling.tile)
+        )
+        return whole * tiling.groups * tiling.filters / (self.tasks * tile * tiling.tile_filters)
 
     @cached_property
     def cycles(self) -> float:
@@ -170,9 +182,8 @@ class Tiled(Choice):
         filter = self._copy_cycles(tiling.tile_filters, tiling.block.terms)  # in place too, it must come from afar
         filter *= _TRANSPOSING_COPIES if tiling.micro.along_filters else 1
         blocks = self.problem.terms / tiling.block.terms
-        whole = math.prod(tiling.geometry.out_size) * tiling.groups * tiling.filters
-        filled = whole / (self.tasks * math.prod(tiling.tile) * tiling.tile_filters)
-        return self.tasks * (_TASK_CYCLES + blocks * (halo + filter + filled * self._multiply_cycles()) + epilogue)
+        task = _TASK_CYCLES + blocks * (halo + filter + self._filled() * self._multiply_cycles()) + epilogue
+        return self.tasks * task * (1 + _FULL_L2_SHARE * tiling.scratch_bytes / self.target.machine.l2_bytes)
 
     def explain(self) -> dict[str, str]:
         tiling, micro = self.tiling, self.tiling.micro

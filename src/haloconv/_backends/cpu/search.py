@@ -4,14 +4,15 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from haloconv._backends.cpu.blocking import MicroKernel, even_part, micro_kernel, reduction_block
+from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro_kernel, reduction_block
 from haloconv._backends.cpu.machine import Machine
 from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
-from haloconv._backends.cpu.tiling import Tiling, term_step
+from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling, term_step
 from haloconv._problem import Problem, round_up
 
 _HALO_WIDTH = 128  # wider tiles are too flat: most of their halo is border
 _MOST_IN_PLACE_FILTERS = 64  # more of them repay an aligned copy of channels-first input
+_MOST_UNALIGNED_PASSES = 8  # of register tiles over such input, if its planes start in the middle of a vector
 _MOST_MASKED_TAPS = 62  # bits of a signed word, less one for a carry
 _TILE_POSITIONS = (1024, 512, 256, 128, 64, 16, 4, 1)  # the smallest are for halos that fit no other way
 _IN_PLACE_POSITIONS = 4096
@@ -32,11 +33,21 @@ def _tile(geometry: Geometry[int], micro: MicroKernel, positions: int, most_widt
     return tuple(tile)
 
 
-def _input_is_ready(problem: Problem, micro: MicroKernel, filters: int) -> bool:
+def _copy_pays(geometry: Geometry[int], micro: MicroKernel, block: Block) -> bool:
+    """Whether the main loop would wait longer for input that it read in place than a copy of it takes."""
+    has_taps = math.prod(block.taps) > 1
+    if micro.along_filters:
+        # Each tap comes back to a short run of every pixel's channels, and such runs crowd a few of the cache's sets.
+        return has_taps and geometry.channels > max(block.channels, LINE_BYTES // FLOAT_BYTES)
+    aligns = not (has_taps or micro.depthwise) and geometry.input_channel_step % (micro.lanes * FLOAT_BYTES) != 0
+    return micro.filters_of(geometry) > (_MOST_UNALIGNED_PASSES * micro.rows if aligns else _MOST_IN_PLACE_FILTERS)
+
+
+def _input_is_ready(problem: Problem, micro: MicroKernel) -> bool:
     if problem.input.dtype != "float32" or problem.transforms_input or problem.upsamples:
         return False
     if all(axis.pad_before == 0 >= axis.pad_after for axis in problem.axes):
-        return micro.along_filters or filters <= _MOST_IN_PLACE_FILTERS
+        return True
     pads_with_zeros = all(axis.mode == "zeros" for axis in problem.axes)
     return pads_with_zeros and micro.reads_pixels and problem.taps <= _MOST_MASKED_TAPS
 
@@ -50,7 +61,7 @@ def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
     multiple = (micro.lanes if micro.depthwise else micro.columns) if micro.along_filters else micro.rows
     most = round_up(filters, micro.lanes if micro.along_filters else 1)
     budget = machine.l2_bytes * (2 if micro.depthwise else 6) // 8  # depthwise arrays stream through the same L2
-    is_ready = _input_is_ready(problem, micro, filters)
+    is_ready = _input_is_ready(problem, micro) and not _copy_pays(geometry, micro, block)
     ways = in_place, is_ready, None if problem.residual else problem.output.item_bytes
     may_unfold = not (micro.along_filters or micro.depthwise) and block.taps[-1] > 1
     may_unfold &= geometry.out_size[-1] <= _HALO_WIDTH

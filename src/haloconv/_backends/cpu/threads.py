@@ -17,18 +17,16 @@ _FORKED_FLAG = 0x40  # Linux's PF_FORKNOEXEC, which also tells of a fork before 
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The lesser of the affinity's size and OMP_NUM_THREADS."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(outermost)) if outermost.isdecimal() and int(outermost) > 0 else cores
 
 
 def thread_limit() -> int:
-    """The least of the affinity's size, OMP_NUM_THREADS and, if PyTorch is loaded, its setting."""
+    """The usable cores, or PyTorch's setting if that is loaded and lower."""
     limit = getattr(sys.modules.get("torch"), "get_num_threads", lambda: sys.maxsize)()
-    if limit == 1:
-        return 1
-    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if outermost.isdecimal() and int(outermost) > 0:
-        limit = min(limit, int(outermost))
-    return min(limit, usable_cores())
+    return 1 if limit == 1 else min(limit, usable_cores())
 
 
 def start_seconds(threads: int, on_team: bool) -> float:

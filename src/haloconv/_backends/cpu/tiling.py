@@ -221,6 +221,14 @@ class Tiling:
         return self.tile_filters if self.micro.along_filters else self.positions
 
     @property
+    def strip_bytes(self) -> int:
+        """The cache that a block's shared vectors take. Neighbouring taps of one phase read nearly the same lines."""
+        width = self.micro.columns * FLOAT_BYTES
+        if self.micro.along_filters:
+            return self.block.terms * width
+        return self.block.terms // self.block.taps[-1] * self.halo[-1].phases * (width + LINE_BYTES)
+
+    @property
     def sums_row_step(self) -> int:
         return _odd_lines((self.columns + self.micro.lanes) * FLOAT_BYTES)
 
