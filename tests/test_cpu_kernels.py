@@ -165,9 +165,28 @@ def test_direct_stores_and_input_in_place_stay_within_their_arrays(machine, orde
     case = dataclasses.replace(SHAPES[name], input=order, weight=order, filters=48 if SHAPES[name].filters > 1 else 1)
     for tile in (1, 1, 1, 16), (1, 1, 1, 21), (1, 1, 2, 17), (1, 2, 3, 64):
         tile = tuple(map(min, tile, choose(case, machine).tiling.geometry.out_size))
-        choice = choose(case, machine, tile=tile, tile_filters=32)
+        choice = choose(case, machine, tile=tile, tile_filters=32, input_is_ready=True)
         assert choice.tiling.input_in_place or (order == FIRST and (name == "direct_strided" or tile[2] > 1))
         check_between_fences(case, choice)
+
+
+@pytest.mark.parametrize(
+    "case, in_place",
+    [
+        (Case(channels=32, filters=16, input=LAST), True),
+        (Case(channels=512, filters=16, input=LAST), False),
+        (Case(channels=512, filters=16, taps=(1, 1), input=LAST), True),
+        (Case(channels=3, filters=16, sizes=(32, 32), taps=(16, 16), stride=16, input=LAST), True),
+        (Case(filters=64, sizes=(28, 28), taps=(1, 1)), True),
+        (Case(filters=64, sizes=(27, 27), taps=(1, 1)), False),
+        (Case(filters=32, sizes=(27, 27), taps=(1, 1)), True),
+    ],
+    ids=["one_block", "many_blocks", "pointwise", "patches", "aligned", "unaligned", "unaligned_few_filters"],
+)
+def test_input_is_copied_where_it_would_crowd_the_cache(case, in_place):
+    choice = choose(case, MACHINES["avx2"])
+    assert choice.tiling.input_in_place == in_place
+    check_between_fences(case, choice)
 
 
 @each_machine

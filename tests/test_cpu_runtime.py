@@ -128,6 +128,13 @@ def test_thread_limit(monkeypatch, variable, torch_threads, limit):
     assert threads.thread_limit() == limit
 
 
+@pytest.mark.parametrize("variable, cores", [("", 8), ("1", 1), ("3", 3)])
+def test_plans_are_made_for_the_threads_that_the_environment_allows(monkeypatch, variable, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    assert cpu.target(0).cores == cores
+
+
 @pytest.mark.parametrize("is_long", [False, True])
 def test_work_runs_on_as_many_threads_as_asked(is_long):
     together, workers = threading.Barrier(3, timeout=60), set()

@@ -65,8 +65,10 @@ def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
     ways = in_place, is_ready, None if problem.residual else problem.output.item_bytes
     may_unfold = not (micro.along_filters or micro.depthwise) and block.taps[-1] > 1
     may_unfold &= geometry.out_size[-1] <= _HALO_WIDTH
-    limits = [(positions, _HALO_WIDTH) for positions in _TILE_POSITIONS]
-    if is_ready and not micro.along_filters:  # no halo; and threads that share rows would fight over cache lines
+    # Ready input needs no halo; and threads that share rows would fight over cache lines.
+    takes_whole_rows = is_ready and micro.along_filters and not micro.depthwise
+    limits = [(positions, positions if takes_whole_rows else _HALO_WIDTH) for positions in _TILE_POSITIONS]
+    if is_ready and not micro.along_filters:
         limits.insert(0, (_IN_PLACE_POSITIONS, _IN_PLACE_POSITIONS))
     tiles = dict.fromkeys(_tile(geometry, micro, *limit) for limit in limits)
     for tile_filters in dict.fromkeys(min(most, even_part(filters, limit, multiple)) for limit in _TILE_FILTERS):

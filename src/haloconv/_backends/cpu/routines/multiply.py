@@ -4,10 +4,14 @@ import contextlib
 import functools
 import itertools
 import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from llvmlite import ir
 
 from haloconv._backends.cpu.blocking import MicroKernel
-from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, Schedule
-from haloconv._backends.cpu.routines.code import Code, Int, Variable
+from haloconv._backends.cpu.records import FLOAT_BYTES, WORD_BYTES, Geometry, Schedule
+from haloconv._backends.cpu.routines.code import I64, Code, Int, Variable
 from haloconv._backends.cpu.routines.epilogue import Finish
 from haloconv._backends.cpu.routines.numerics import Floats, broadcast, load
 from haloconv._problem import ITEM_BYTES
@@ -15,11 +19,33 @@ from haloconv._problem import ITEM_BYTES
 _UNROLL = 4  # terms for each turn of the loop: its counting would otherwise take issue slots from the FMAs
 
 
+class _Rows(NamedTuple):
+    """A register tile's rows. Those from `end` on repeat the one before."""
+
+    first: Int
+    size: int
+    end: Int
+
+    def number(self, row: Int | int) -> Int:
+        return (self.first + row).min(self.end - 1)
+
+    def part_of(self, table: Int) -> Int:
+        """The address of their words, of a table with one for each row. Only a last tile pays for the repeating."""
+        code = table.code
+        part = Variable(code, (table + self.first * WORD_BYTES).value)
+        with code.when(self.first + self.size > self.end):
+            repeated = code.stack(ir.ArrayType(I64, self.size))
+            with code.loop(0, self.size) as row:
+                repeated.store(table.word(self.number(row)).value, row * WORD_BYTES)
+            part.set(repeated.value)
+        return Int(code, part.get())
+
+
 class _Products:
     """Emits a register tile's sums. Every row multiplies the same shared vectors by an operand of its own."""
 
     def __init__(
-        self, micro: MicroKernel, schedule: Schedule[Int], halo: Int, panel: Int, rows: list[Int], starts: list[Int]
+        self, micro: MicroKernel, schedule: Schedule[Int], halo: Int, panel: Int, rows: _Rows, starts: list[Int]
     ) -> None:
         self.code, self.micro, self.schedule, self.rows = halo.code, micro, schedule, rows
         self.offsets = [v * micro.lanes * FLOAT_BYTES for v in range(len(starts))]
@@ -28,11 +54,13 @@ class _Products:
             self.shared_bases = [strip + offset for offset in self.offsets]
             own_base = halo + (starts[0] * FLOAT_BYTES if micro.depthwise else 0)
         else:
-            plane = halo + (rows[0] * schedule.halo_channel_step if micro.depthwise else 0)
+            plane = halo + (rows.first * schedule.halo_channel_step if micro.depthwise else 0)
             self.shared_bases, own_base = [plane + start * FLOAT_BYTES for start in starts], panel
-        self.own_bases = [own_base + schedule.row_offsets.word(row) for row in rows]
+        row_offsets = rows.part_of(schedule.row_offsets)
+        self.own_bases = [own_base + row_offsets.word(m) for m in range(rows.size)]
         self.zeros = panel - schedule.panel_offset  # the start of scratch
-        self.totals = [[Variable(self.code, Floats.zeros(self.code, micro.lanes).value) for _ in starts] for _ in rows]
+        zero = Floats.zeros(self.code, micro.lanes).value
+        self.totals = [[Variable(self.code, zero) for _ in starts] for _ in range(rows.size)]
 
     def _own_vectors(self, pixel: Int, channel: int) -> list[Floats]:
         """Each lane takes that channel of its group."""
@@ -63,7 +91,7 @@ class _Products:
         code, size = self.code, self.micro.group_size
         unmasked = count = terms // size
         if masks_taps:
-            masks = [(self.zeros + self.micro.masks_offset).word(row) for row in self.rows]
+            masks = list(map(self.rows.part_of(self.zeros + self.micro.masks_offset).word, range(self.rows.size)))
             is_inside = ((functools.reduce(operator.and_, masks) + 1) >> count).differs(0)
             unmasked = is_inside.choose(count, 0)
         unrolled = unmasked - unmasked % _UNROLL if size == 1 else 0
@@ -96,41 +124,43 @@ def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: 
     lanes = micro.lanes
 
     def register_tile(row: Int, column: Int, vectors: int) -> None:
-        each_row = [(row + m).min(rows - 1) for m in range(micro.rows)]
+        each_row = _Rows(row, micro.rows, rows)
+        output_offsets = each_row.part_of(schedule.output_offsets)
         starts = [column + v * lanes for v in range(vectors)]
         if finish and not micro.along_filters:
             starts[-1] = starts[-1].min(columns - lanes)
         products = _Products(micro, schedule, halo, panel, each_row, starts)
 
-        corner = sums + row * schedule.sums_row_step + column * FLOAT_BYTES
-        cells = [
-            (total, corner + schedule.sums_row_step * m, v * lanes * FLOAT_BYTES)
-            for m, row_totals in enumerate(products.totals)
-            for v, total in enumerate(row_totals)
-        ]
+        def cells() -> Iterator[tuple[Variable, Int, int]]:
+            """Each branch works out the addresses anew, so that a layer of one block never does."""
+            corner = sums + row * schedule.sums_row_step + column * FLOAT_BYTES
+            for m, row_totals in enumerate(products.totals):
+                for v, total in enumerate(row_totals):
+                    yield total, corner + schedule.sums_row_step * m, v * lanes * FLOAT_BYTES
+
         if not micro.depthwise:  # what the tile ends with arrives while it multiplies
             with code.when(block_index > 0):
-                for _, address, offset in cells:
+                for _, address, offset in cells():
                     address.prefetch(offset)
             if finish:
                 with code.when(output.differs(0)):
-                    for m, start in itertools.product(each_row, starts):
-                        output.prefetch(schedule.output_offsets.word(m) + start * ITEM_BYTES[finish.dtype])
+                    for m, start in itertools.product(range(micro.rows), starts):
+                        output.prefetch(output_offsets.word(m) + start * ITEM_BYTES[finish.dtype])
 
         products.add(terms, masks_taps)
 
         with code.when(block_index > 0):
-            for total, address, offset in cells:
+            for total, address, offset in cells():
                 total.set((Floats(code, total.get()) + load(address, "float32", lanes, offset)).value)
         with code.when(output.equals(0)) if finish else contextlib.nullcontext():
-            for total, address, offset in cells:
+            for total, address, offset in cells():
                 address.store(total.get(), offset)
         if finish:
             with code.when(output.differs(0)):
-                for m, row_totals in zip(each_row, products.totals, strict=True):
-                    to = output + schedule.output_offsets.word(m)
+                for m, row_totals in enumerate(products.totals):
+                    to = output + output_offsets.word(m)
                     for start, total in zip(starts, row_totals, strict=True):
-                        filter = bias + (start if micro.along_filters else m) * FLOAT_BYTES
+                        filter = bias + (start if micro.along_filters else each_row.number(m)) * FLOAT_BYTES
                         results = finish(Floats(code, total.get()), micro.along_filters, filter, geometry, schedule)
                         to.store(results, start * ITEM_BYTES[finish.dtype])
 
