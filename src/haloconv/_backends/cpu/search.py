@@ -38,9 +38,11 @@ def _copy_pays(geometry: Geometry[int], micro: MicroKernel, block: Block) -> boo
     has_taps = math.prod(block.taps) > 1
     if micro.along_filters:
         # Each tap comes back to a short run of every pixel's channels, and such runs crowd a few of the cache's sets.
-        return has_taps and geometry.channels > max(block.channels, LINE_BYTES // FLOAT_BYTES)
-    aligns = not (has_taps or micro.depthwise) and geometry.input_channel_step % (micro.lanes * FLOAT_BYTES) != 0
-    return micro.filters_of(geometry) > (_MOST_UNALIGNED_PASSES * micro.rows if aligns else _MOST_IN_PLACE_FILTERS)
+        is_sliced = geometry.channels > max(block.channels, LINE_BYTES // FLOAT_BYTES)
+        return has_taps and is_sliced and geometry.input_channel_step == FLOAT_BYTES
+    copy_aligns = not (has_taps or micro.depthwise) and geometry.input_channel_step % (micro.lanes * FLOAT_BYTES) != 0
+    most = _MOST_UNALIGNED_PASSES * micro.rows if copy_aligns else _MOST_IN_PLACE_FILTERS
+    return micro.filters_of(geometry) > most
 
 
 def _input_is_ready(problem: Problem, micro: MicroKernel) -> bool:
