@@ -163,9 +163,10 @@ def test_shapes(machine, order, name):
 @pytest.mark.parametrize("name", ["direct", "direct_strided", "direct_depthwise"])
 def test_direct_stores_and_input_in_place_stay_within_their_arrays(machine, order, name):
     case = dataclasses.replace(SHAPES[name], input=order, weight=order, filters=48 if SHAPES[name].filters > 1 else 1)
+    forced = {"input_is_ready": True} if (name, order) == ("direct", FIRST) else {}  # its planes are not aligned
     for tile in (1, 1, 1, 16), (1, 1, 1, 21), (1, 1, 2, 17), (1, 2, 3, 64):
         tile = tuple(map(min, tile, choose(case, machine).tiling.geometry.out_size))
-        choice = choose(case, machine, tile=tile, tile_filters=32, input_is_ready=True)
+        choice = choose(case, machine, tile=tile, tile_filters=32, **forced)
         assert choice.tiling.input_in_place or (order == FIRST and (name == "direct_strided" or tile[2] > 1))
         check_between_fences(case, choice)
 
