@@ -78,7 +78,8 @@ struct MainLoop {
 #pragma unroll
       for (int i = 0; i < FRAGMENTS * TEAM_PIXELS / 2; i++) sums[i % FRAGMENTS][i / FRAGMENTS] = 0;
     }
-#pragma unroll 1
+    // Unrolled, a tap loads its first fragments during the products of the one before. Turing would spill.
+#pragma unroll(PLANES == 1 && ARCH >= 80 ? 3 : 1)
     for (int tap = 0; tap < STAGE_TAPS; tap++) {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * ROW_BYTES;
 #pragma unroll
