@@ -92,8 +92,9 @@ DEVICE void multiply(const Params& params, const Team& team, const Segment& segm
     if (arrives && used_halo) barrier_arrive(used_halo);
     used_halo = 0;
   };
+  // A first wgmma needs no zeros. But without them the last tile's sums hold their registers while threads store it.
 #pragma unroll
-  for (int i = 0; !STEPS_OVERLAP && i < SUMS; i++) sum_at(sums, i) = 0;
+  for (int i = 0; !(STEPS_OVERLAP && ENGINE_STORE) && i < SUMS; i++) sum_at(sums, i) = 0;
 #pragma unroll 1
   for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++, halos.advance()) {
     if (chunk == lesser(segment.first_chunk + 1, segment.end_chunk - 1)) meanwhile();

@@ -9,7 +9,7 @@
 
 struct Epilogue {
   static constexpr int FRAGMENTS = TEAM_CHANNELS / PASS_CHANNELS, FRAGMENT_PASSES = TEAM_PIXELS / PASS_PIXELS;
-  static constexpr int PASSES = FRAGMENTS * FRAGMENT_PASSES, RUN_BYTES = OUTPUT_RUN * sizeof(Input);
+  static constexpr int PASSES = FRAGMENTS * FRAGMENT_PASSES;
   static constexpr int PREFETCHED = ENGINE_RESIDUAL ? lesser(PASSES, STAGING_BUFFERS) : 0;
   const Params& params;
   const Team team;
@@ -55,13 +55,16 @@ struct Epilogue {
   DEVICE void copy_residual(const Pass& pass) const {
     constexpr bool ASYNC = ARCH >= 80 && RUN_BYTES >= 4;
     const Problem& p = params.problem;
-    pass.for_each_run(params, team.thread, p.residual_strides, [&](u32 to, Index offset, bool exists) {
-      if (!exists) return;
-      if constexpr (ASYNC)
-        copy_async<greater(RUN_BYTES, 4)>(to, p.residual + offset, true);
-      else
-        store_shared<RUN_BYTES>(to, load_global<RUN_BYTES>(p.residual + offset));
-    });
+    auto read = [](u32, const Input* from, bool exists) {
+      return ASYNC ? Bits<RUN_BYTES>{} : load_global<RUN_BYTES>(from, exists);
+    };
+    auto write = [](u32 to, const Input* from, bool exists, Bits<RUN_BYTES> run) {
+      if constexpr (!ASYNC)
+        store_shared<RUN_BYTES>(to, run);
+      else if (exists)
+        copy_async<greater(RUN_BYTES, 4)>(to, from, true);
+    };
+    pass.move(params, team.thread, p.residual, p.residual_strides, read, write);
     if constexpr (ASYNC) copy_async_commit(), copy_async_wait<0>();
     team.sync();
   }
@@ -127,11 +130,12 @@ struct Epilogue {
       for (int i = 0; i < SLABS; i++) tensor_store(params.output_map, pass.corner(params, i), pass.slab(i));
       tensor_store_commit();
     } else {
+      auto read = [](u32 from, Input*, bool) { return load_shared<RUN_BYTES>(from); };
+      auto write = [](u32, Input* to, bool exists, Bits<RUN_BYTES> run) {
+        if (exists) store_global<RUN_BYTES>(to, run);
+      };
       team.sync();
-      pass.for_each_run(params, team.thread, params.problem.output_strides, [&](u32 from, Index offset, bool exists) {
-        const Bits<RUN_BYTES> run = load_shared<RUN_BYTES>(exists ? from : pass.staging);
-        if (exists) store_global<RUN_BYTES>(params.problem.output + offset, run);
-      });
+      pass.move(params, team.thread, params.problem.output, params.problem.output_strides, read, write);
     }
   }
 
