@@ -1,5 +1,6 @@
 """Real calls on a cache that is damaged, shut, read-only or full."""
 
+import builtins
 import contextlib
 import errno
 import os
@@ -83,11 +84,11 @@ def refusing(number, *functions):
 
 
 def read_only():
-    return refusing(errno.EROFS, (os, "open"), (os, "mkdir"))
+    return refusing(errno.EROFS, (builtins, "open"), (os, "mkdir"))
 
 
 def shut():
-    return refusing(errno.EACCES, (os, "open"), (os, "mkdir"), (os, "stat"), (Path, "open"))
+    return refusing(errno.EACCES, (builtins, "open"), (os, "mkdir"), (os, "stat"), (Path, "open"))
 
 
 @contextlib.contextmanager
@@ -125,4 +126,4 @@ def test_a_winner_that_cannot_be_stored_is_an_error_with_a_remedy(tmp_path, monk
     monkeypatch.setenv("HALOCONV_CACHE_DIR", str(tmp_path))
     with full(), pytest.raises(RuntimeError, match=r"cannot write the tuning file .* set HALOCONV_CACHE_DIR"):
         haloconv.tune(X, W, kernel="plain")
-    assert not list(tmp_path.glob("tuning/*"))
+    assert {path.suffix for path in tmp_path.glob("tuning/*")} <= {".lock"}

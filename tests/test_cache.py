@@ -1,5 +1,6 @@
 """The disk store for compiled kernels: any fault in it costs a recompile and nothing else."""
 
+import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,6 +62,14 @@ def test_racing_writers_leave_one_whole_entry():
     assert set(results) <= set(payloads)
     assert len(entries()) == 1
     assert _cache.cached("a", bytes) in payloads
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])
+def test_files_follow_the_umask_so_that_one_user_can_fill_a_cache_for_another(umask, mode, request):
+    before = os.umask(umask)
+    request.addfinalizer(lambda: os.umask(before))
+    _cache.cached("a", lambda: b"first")
+    assert [path.stat().st_mode & 0o777 for path in entries()] == [mode]
 
 
 def test_the_default_folder_is_the_users_cache(tmp_path, monkeypatch):

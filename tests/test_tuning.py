@@ -1,5 +1,6 @@
 import json
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import ANY
 
 import numpy as np
@@ -58,6 +59,14 @@ def test_tuning_writes_no_array_and_keeps_earlier_winners(path):
     haloconv.tune(X, W, np.ones(40, np.float32), residual=out, out=out)
     assert (out.base == 7).all()
     assert len(json.loads(path.read_text())["winners"]) == 2
+
+
+def test_tuners_that_finish_together_keep_each_others_winners(path):
+    call = haloconv.plan(X, W, padding=1)._call
+    families = [f"family{i}" for i in range(32)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda family: _winners.record(call.problem, call.target, call.choice, 1e-6, family), families))
+    assert set(json.loads(path.read_text())["winners"]) == {f"{KEY} kernel={family}" for family in families}
 
 
 def test_a_file_of_format_1_opens_even_with_settings_of_another_release(path):

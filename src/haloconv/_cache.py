@@ -22,23 +22,20 @@ def kernel_directory() -> Path:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    import tempfile  # here, as is hashlib: the two would be a fifth of `import haloconv`
-
+    """Readers see the old file or the new one, never a part. Unlike with `tempfile`, the umask says who may read it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    temporary = path.with_name(f"{os.urandom(16).hex()}.partial")
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        with open(temporary, "xb") as file:
             file.write(data)
         os.replace(temporary, path)
     finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary)
+        temporary.unlink(missing_ok=True)
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The bytes stored under `key`, built and stored first if need be. `key` must hold all that they depend on."""
-    import hashlib
+    import hashlib  # here, to keep `import haloconv` quick
 
     global _warned
     name = hashlib.sha256(key.encode()).hexdigest()

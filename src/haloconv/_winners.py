@@ -78,13 +78,16 @@ def _winners(path: Path) -> Mapping[str, Any]:
 
 
 def record(problem: Problem, target: object, choice: Choice, seconds: float, kernel: str | None = None) -> None:
+    from filelock import FileLock  # here, to keep `import haloconv` quick
+
     path = path_for(target)
-    document = read(path)  # afresh, to keep what other processes have added
-    document["device"] = str(target)
     winner = {"kernel": choice.kernel, "settings": choice.settings, "microseconds": round(seconds * 1e6, 3)}
-    document["winners"][key_for(problem, kernel)] = winner
     try:
-        _cache.write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
+        with FileLock(path.with_suffix(".lock")):
+            document = read(path)  # afresh, to keep what other processes have added
+            document["device"] = str(target)
+            document["winners"][key_for(problem, kernel)] = winner
+            _cache.write_atomically(path, json.dumps(document, indent=1).encode() + b"\n")
     except OSError as error:
         raise BackendError(
             f"cannot write the tuning file {path} ({error}); set HALOCONV_CACHE_DIR to another folder"
