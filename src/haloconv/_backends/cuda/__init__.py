@@ -26,6 +26,8 @@ KERNELS = tuple(_FAMILIES)
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
     if isinstance(problem, FilterGradient):
         return gradient.why_not(kernel, problem, target)
+    if not problem.multiplies and kernel not in ("fma", "plain"):
+        return "it needs a filter"
     reason: str | None = _FAMILIES[kernel].why_not(kernel, geometry.simplified(problem), target)
     return reason
 

@@ -241,8 +241,6 @@ def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[Direct
 
 
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
-    if not problem.multiplies:
-        return "it needs a filter"
     if len(problem.axes) > 2:
         return "it has at most two spatial axes"
     if max(max(axis.window, axis.stride) for axis in problem.axes) > _MOST_WINDOW:

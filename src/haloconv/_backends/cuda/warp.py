@@ -240,7 +240,7 @@ class WarpChoice(CudaChoice[WarpConfig]):
 
 
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
-    return why_no_tensor_cores(problem, target) if problem.multiplies else "it needs a filter"
+    return why_no_tensor_cores(problem, target)
 
 
 def candidates(kernel: str, problem: Problem, target: Target) -> Iterator[WarpChoice]:

@@ -203,8 +203,6 @@ def _all_layouts(access: Access) -> tuple[Layout, ...]:
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
     if kernel == "wgmma" and target.capability != 90:
         return f"wgmma needs a Hopper card, not {target.arch}"
-    if not problem.multiplies:
-        return "it needs a filter"
     if max(axis.stride for axis in problem.axes) > MOST_STRIDE:
         return f"its strides are at most {MOST_STRIDE}"
     if reason := why_no_tensor_cores(problem, target):
