@@ -86,14 +86,7 @@ def main() -> None:
     parser.add_argument("device", choices=PLACES)
     parser.add_argument("--sizes", type=int, default=10_000)
     parser.add_argument("--transposed", action="store_true", help="with stride 2, and so four phases for each size")
-    parser.add_argument(
-        "--kernel",
-        help="a family, or 'any'. The default is any, but warp on CUDA: that is what the cost model picks for this "
-        "layer, and weighing the other families takes 15 times as long.",
-    )
     arguments = parser.parse_args()
-    kernel = arguments.kernel or ("warp" if arguments.device == "cuda" else "any")
-    os.environ["HALOCONV_KERNEL"] = "" if kernel == "any" else kernel
     place = PLACES[arguments.device]()
     weight = place.ones((CHANNELS, CHANNELS, 3, 3))
     convolve, stride, taps = (haloconv.conv_transpose2d, 2, 4) if arguments.transposed else (haloconv.conv2d, 1, 9)
