@@ -34,6 +34,7 @@ MIXED_CASES = [
     Case(1, 4, 6, 7, 2, 3, 1, (2, 1, 1), d=5, t=3, op="input_gradient"),
     Case(1, 4, 6, 7, 2, 3, 1, op="filter_gradient"),
 ]
+LINE = Case(1, 4, None, 8, 2, None, 3)
 ROWS = "1 64\t56\t54\t32\t3\t1\t1\t2\t28\t28\n2 3\t9\t9\t4\t1\t1\t0\t1\t9\t9\n"
 ROW_CASES = [Case(1, 64, 56, 54, 32, 3, 1, (2, 2), (1, 1)), Case(2, 3, 9, 9, 4, 1, 1)]
 GGML = (
@@ -66,9 +67,12 @@ SAVED_AS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32 without a mark": lambda text: text.encode("utf-32-le"),
     "empty rows": lambda text: "\n" + text.replace("\n", "\n \n,,,\n"),
     "comments": lambda text: "# my layers, as n c h w k r s\n" + text.replace("\n", "\n// and then\n"),
     "colours": each_line(lambda line: f"\x1b[1;32m{line}\x1b[0m"),
+    "colours from tput": each_line(lambda line: f"\x1b]0;title\x07\x1b[38:5:2m{line}\x1b(B\x1b[m"),
+    "a comment on some sizes": lambda text: "# N C H W\n" + text,
     "indented": each_line(lambda line: f"  {line} "),
     "fenced": lambda text: f"```text\n{text}```\n",
 }
@@ -112,6 +116,11 @@ def test_one_table_may_hold_every_rank_and_operation(read, saved_as):
         ("N C W K S Stride Padding\n2 4 19 6 3 2 1", MIXED_CASES[0]),
         ("Operation;n;c;h;w;k;r;s;stride;pad;Output padding\nTransposed;1;4;5;6;2;3;3;2;1;1", MIXED_CASES[1]),
         ("n,c,h,w,k,r,s,stride  # the layers\n1,4,6,7,2,3,1,2  # one", Case(1, 4, 6, 7, 2, 3, 1, (2, 2))),
+        ("n,c,w,k,s  # short, 1D\n1,4,8,2,3  # first, best", LINE),
+        ("n,c,w,k,s\n1,4,8,2,3  # the same n c h w as above", LINE),
+        ("n c w k s name\n1 4 8 2 3 n c w k s", replace(LINE, name="n c w k s")),
+        ("name\t\tn\tc\tw\tk\ts\nthe long one\t1\t4\t8\t2\t3", replace(LINE, name="the long one")),
+        ("n\tc\tw\tk\ts\n1\t\t4\t8\t\t2\t3", LINE),
     ],
 )
 def test_headers_as_people_type_them(read, text, case):
@@ -122,13 +131,30 @@ def test_rows_survive_editing(read):
     saved = io.StringIO()
     np.savetxt(saved, np.loadtxt(io.StringIO(ROWS)))
     forms = [ROWS.replace("\t", ";"), ROWS.replace("\n", "  # a note\n"), f"{ROW_FORM}\n{ROWS}"]
+    forms += [ROWS.replace("\n", f"  # {ROW_FORM}\n"), f"Format: {ROW_FORM}\n{ROWS}"]
     for text in [*forms, saved.getvalue()]:
         assert read(text) == (ROW_CASES, [])
+
+
+def test_each_header_that_numpy_saved_counts(read):
+    assert read("# n,c,w,k,s\n1,4,8,2,3\n# n,k,w,c,s\n1,2,8,4,3\n") == ([LINE, LINE], [])
 
 
 @pytest.mark.parametrize(
     ("content", "cases", "note"),
     [
+        *[
+            (f"{title}\n{text}", cases, "from line 1")
+            for title in ("Run 3, 2026", "2026", "Shapes are N x C x H x W")
+            for text, cases in ((TABLE, TABLE_CASES), (ROWS, ROW_CASES))
+        ],
+        *[
+            (f"n,c,w,k,s\n{line}\n1,4,8,2,3", [LINE], "from line 2")
+            for line in ("#1,4,8,4,3", "# 1,4,8,4,3", "###,4,8,4,3", "#NV,4,8,4,3", "# n,k,w,c,s", "Stage 2,,,,")
+        ],
+        ("name,n,c,w,k,s\n#1 stem,1,4,8,4,3\n,1,4,8,2,3", [LINE], "from line 2"),
+        (f"{TABLE}The second network\n{TABLE}", TABLE_CASES * 2, "from line 4"),
+        (ROWS.replace("\n", "\nPassed\n"), ROW_CASES, "from 2 lines: 2, 4"),
         ("Layers of 2 networks\n" + TABLE, TABLE_CASES, "no case was taken from line 1"),
         ("Layers of 2 networks\n" + ROWS, ROW_CASES, "no case was taken from line 1"),
         (ROWS + "# " + ROWS.splitlines()[0], ROW_CASES, "no case was taken from line 3"),
@@ -159,7 +185,8 @@ def test_a_log_gives_its_conv_2d_lines_alone(read):
     [
         (ROWS.replace("9\t9\n", "9\t8\n"), "line 2: P and Q are 9 and 8, but the other sizes give 9 and 9"),
         (ROWS + "1 2 3\n", "line 3: without a header, a case is the 11 numbers"),
-        (ROWS + "the end\n", "line 3: without a header"),
+        (TABLE + "2,8,19\n", "line 4: the header has 15 columns, but this row has 3"),
+        (TABLE + "batch,filters,height,width,channels,kh,kw\n", "line 4: the header has 15 columns"),
         (ROWS.replace("64", "6x"), "line 1: c is '6x'"),
         (TABLE.replace(",19,", ",19.5,"), "line 2: h is '19.5'"),
         (TABLE.replace(",19,", ",1.95e1,"), "line 2: h is '1.95e1'"),
@@ -194,6 +221,7 @@ def test_a_log_gives_its_conv_2d_lines_alone(read):
         (GGML.replace("f16", "q4_0"), "line 1: type_kernel=q4_0 is not one of"),
         (GGML.replace("3,8,12", "3,4,12"), "line 1: ne_input has 8 channels, but ne_kernel has 4"),
         (GGML.replace("3,8,12", "3,8"), "line 1: ne_kernel=[5,3,8] must have four sizes"),
+        (GGML.replace("padding0=0", "padding0=2147418000"), "line 1: input has"),
         ("", "holds no case"),
         (b"PK\x03\x04", "is a workbook"),
     ],

@@ -24,7 +24,7 @@ SUITES = (*SUITE_FILES, "backward")
 _BACKWARD_SOURCES = ("resnet50", "vae")
 _GRADIENTS: tuple[Operation, ...] = ("input_gradient", "filter_gradient")
 
-_COLOUR_CODE = re.compile(r"(?:\x1b|\^\[|\u241b)\[[0-9;?]*[A-Za-z]")
+_COLOUR_CODE = re.compile(r"(?:\x1b|\^\[|\u241b)(?:\[[0-?]*[@-~]|[()][0-9A-Z]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\x1a]")
 _DECORATION = re.compile(r"[\s|:=+-]+|\s*```\w*\s*")  # a rule under a header, or Markdown's fence
 
@@ -111,7 +111,9 @@ def _decode(data: bytes, source: str, warn: Warn) -> str:
         encoding = "utf-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
-    elif data.count(0) > len(data) // 4:  # with no mark: in UTF-16, every other byte of ASCII is zero
+    elif data.count(0) > len(data) * 5 // 8:  # with no mark: three of ASCII's four bytes are zero, and one of two below
+        encoding = "utf-32-le" if data[0] else "utf-32-be"
+    elif data.count(0) > len(data) // 4:
         encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
     else:
         encoding = "utf-8"

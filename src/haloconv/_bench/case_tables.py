@@ -23,6 +23,9 @@ _COLUMNS = (*SIZES, "d", "t", *_SETTING_COLUMNS, "groups", *_OUT_SIZES.values(),
 _LONG_FORMS = {"padding": "pad", "dilation": "dil", "output_pad": "out_pad", "operation": "op"}
 _LIKELY_MEANT = {"depth": "d", "frames": "d", "height": "h"}  # left unused, these would change the rank
 _DELIMITERS = (",", ";", "\t", "|", " ")
+_LABEL = re.compile(r"^[\w ]+:\s+")  # before a header, as in "Format: N C H W ..."
+_LEAST_SIZES = 5  # those of a 1D layer
+_LEAST_NUMBERS = 3  # of a line that may be a faulty row; a title can have a date or a run's number
 
 
 def columns_of(case: Case) -> dict[str, Any]:
@@ -97,7 +100,7 @@ def _leaves_quote_open(line: str, delimiter: str) -> bool:
 
 
 def _column(cell: str) -> str:
-    column = _spelt(uncommented(cell))
+    column = _spelt(cell)
     for long, short in _LONG_FORMS.items():
         column = column.replace(long, short) if short in _SETTINGS or column == long else column
     return column
@@ -110,22 +113,37 @@ class Header:
 
     @staticmethod
     def find(line: str) -> "Header | None":
-        """A line that names most of the sizes is a header, even if it then proves to be a faulty one."""
+        """A line that names most of the sizes is a header, if perhaps a faulty one, unless it is a row or prose."""
+        line = _LABEL.sub("", line)
+        if count_numbers(line) >= _LEAST_SIZES:
+            return None
         # Columns that are set apart by a mixture of tabs and spaces count as set apart by spaces.
-        readings = [Header(delimiter, tuple(map(_column, _cells(line, delimiter)))) for delimiter in _DELIMITERS]
+        readings = [Header(mark, tuple(map(_column, _cells(uncommented(line), mark)))) for mark in _DELIMITERS]
         best = max(readings, key=lambda header: len(set(header.columns) & set(_COLUMNS)))
-        return best if len(set(best.columns) & set(SIZES)) > len(SIZES) // 2 else None
+        is_prose = best.delimiter == " " and len(best.unknown) > 1 and bool(best.missing)
+        return best if len(set(best.columns) & set(SIZES)) > len(SIZES) // 2 and not is_prose else None
 
     @property
     def unknown(self) -> list[str]:
         return [column for column in self.columns if column and column not in _COLUMNS]
 
-    def validate(self) -> None:
+    @property
+    def axes(self) -> list[str]:
         rank = 3 if {"d", "t"} & set(self.columns) else 2 if {"h", "r"} & set(self.columns) else 1
-        axes = list(_TAPS)[-rank:]
-        needed = ["n", "c", *axes, "k", *(_TAPS[axis] for axis in axes)]
-        if missing := [size for size in needed if size not in self.columns]:
-            raise ArgumentError(f"the header lacks {', '.join(missing)}; {rank}D needs all of {', '.join(needed)}")
+        return list(_TAPS)[-rank:]
+
+    @property
+    def needed(self) -> list[str]:
+        return ["n", "c", *self.axes, "k", *(_TAPS[axis] for axis in self.axes)]
+
+    @property
+    def missing(self) -> list[str]:
+        return [size for size in self.needed if size not in self.columns]
+
+    def validate(self) -> None:
+        if self.missing:
+            missing, needed = ", ".join(self.missing), ", ".join(self.needed)
+            raise ArgumentError(f"the header lacks {missing}; {len(self.axes)}D needs all of {needed}")
         if repeated := [column for column in _COLUMNS if self.columns.count(column) > 1]:
             raise ArgumentError(f"the header has {repeated[0]} twice")
         absent = [column for column in _COLUMNS if column not in (*self.columns, "op", "name")]
@@ -134,49 +152,67 @@ class Header:
                 raise ArgumentError(f"the header has the unknown column {column!r}; is it {meant[0]}?")
         for setting in _SETTINGS:
             given = [column for column in _SETTING_COLUMNS if column.startswith(setting) and column in self.columns]
-            if given not in ([], [setting], each := [f"{setting}_{axis}" for axis in axes]):
+            if given not in ([], [setting], each := [f"{setting}_{axis}" for axis in self.axes]):
                 raise ArgumentError(f"the header has {', '.join(given)}; give {setting}, or {_listed(each)}")
+
+    def is_title(self, line: str) -> bool:
+        """A line that fills the columns is none: it is a faulty row, or a header in words that are not known."""
+        filled = sum(map(bool, _cells(line, self.delimiter)))
+        return filled < _LEAST_SIZES and count_numbers(uncommented(line)) < _LEAST_NUMBERS
 
     def row(self, line: str) -> Case:
         if _leaves_quote_open(line, self.delimiter):
             raise ArgumentError("a quoted cell does not end on this line; a cell may not hold a line break")
-        cells, width = _cells(line, self.delimiter), len(self.columns)
-        if self.delimiter == " " and self.columns[-1] == "name":
+        cells, columns = _cells(line, self.delimiter), self.columns
+        if self.delimiter == "\t" and len(cells) != len(columns):  # perhaps lined up with several tabs
+            filled, named = list(filter(None, cells)), tuple(filter(None, columns))
+            cells, columns = (filled, named) if len(filled) == len(named) else (cells, columns)
+        width = len(columns)
+        if self.delimiter == " " and columns[-1] == "name":
             cells[width - 1 :] = [" ".join(cells[width - 1 :])]
+        elif any(cells[width:]) and (last := uncommented(cells[width - 1])) != cells[width - 1]:
+            cells[width - 1 :] = [last]  # the rest is of a comment that has the delimiter in it
         surplus = " ".join(cells[width:]).strip()
-        too_few = any(column in _COLUMNS and column != "name" for column in self.columns[len(cells) :])
+        too_few = any(column in _COLUMNS and column != "name" for column in columns[len(cells) :])
         if too_few or (surplus and not COMMENT.match(surplus)):
             raise ArgumentError(f"the header has {width} columns, but this row has {len(cells)}")
-        named = zip(self.columns, cells, strict=False)
-        return _case({column: cell if column == "name" else uncommented(cell) for column, cell in named
+        pairs = zip(columns, cells, strict=False)
+        return _case({column: cell if column == "name" else uncommented(cell) for column, cell in pairs
                       if column in _COLUMNS})  # fmt: skip
 
 
 class TableReader:
-    """Rows follow the last header above them. Titles may come before the first header or row."""
+    """Rows follow the last header above them. Titles, and a log's other lines, may come anywhere."""
 
     def __init__(self, warn: Warn) -> None:
         self._warn = warn
         self._header: Header | None = None
-        self._started = False
+        self._comments_may_head = True  # numpy.savetxt writes its header as one; under a real header, it is an old one
 
     def read(self, line: str) -> list[Case] | None:
         """None for a line that is passed over, and that the user should hear of."""
-        comment = COMMENT.match(line)
-        header = Header.find(line[comment.end() :] if comment else line)
-        # numpy.savetxt writes its header as a comment. Prose that mentions the columns has other words too.
-        if header and not (comment and (header.unknown or self._header)):
-            header.validate()
-            if header.unknown and header != self._header:
-                self._warn(f"these columns are not used: {', '.join(header.unknown)}")
-            self._header, self._started = header, True
-            return []
-        if comment:
-            return None if count_numbers(line) >= len(SIZES) else []
+        if comment := COMMENT.match(line):
+            return self._read_comment(line[comment.end() :])
+        if header := Header.find(line):
+            self._comments_may_head = False
+            return self._follow(header)
         if self._header:
-            return [self._header.row(line)]
+            return None if self._header.is_title(line) else [self._header.row(line)]
         line = uncommented(line)
-        if not self._started and count_numbers(line) <= len(words(line)) / 2:
-            return None
-        self._started = True
-        return [bare_row(words(line))]
+        is_row = count_numbers(line) >= _LEAST_NUMBERS and count_numbers(line) > len(words(line)) / 2
+        return [bare_row(words(line))] if is_row else None
+
+    def _read_comment(self, text: str) -> list[Case] | None:
+        if (header := Header.find(text)) is None:
+            return None if count_numbers(text) >= _LEAST_NUMBERS else []
+        may_be_prose = header.delimiter == " " and bool(header.unknown)
+        if self._comments_may_head and not may_be_prose and not header.missing:
+            return self._follow(header)
+        return [] if self._header in (None, header) else None
+
+    def _follow(self, header: Header) -> list[Case]:
+        header.validate()
+        if header.unknown and header != self._header:
+            self._warn(f"these columns are not used: {', '.join(header.unknown)}")
+        self._header = header
+        return []

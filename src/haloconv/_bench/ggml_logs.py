@@ -45,5 +45,8 @@ def _ggml_case(parameters: str, closing: str) -> Case:
     if number["cwhn"] not in (0, 1):
         raise ArgumentError(f"cwhn={number['cwhn']} must be 0 or 1")
     stride, padding, dilation = ((number[f"{key}1"], number[f"{key}0"]) for key in ("stride", "padding", "dilation"))
-    case = Case(n, c, h, w, k, r, s, stride, padding, dilation, mode=GGML_MODES[fields["type_kernel"]])
-    return replace(case, cwhn=bool(number["cwhn"]), weight_offset=number["kernel_offset"])
+    mode = GGML_MODES[fields["type_kernel"]]
+    case = Case(n, c, h, w, k, r, s, stride, padding, dilation, mode=mode)
+    case = replace(case, cwhn=bool(number["cwhn"]), weight_offset=number["kernel_offset"])
+    case.problem(mode)  # what the library refuses is told here, with its line
+    return case
