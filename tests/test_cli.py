@@ -202,6 +202,27 @@ def test_info(run, monkeypatch, tmp_path):
     (tmp_path / "kernels" / "abc").write_bytes(bytes(2**19))
     status, out, _ = run("info")
     assert status == 0 and haloconv.__version__ in out and str(tmp_path) in out and "1, in 0.5 MiB" in out
+    (tmp_path / "kernels" / "gone").symlink_to("nowhere")
+    status, out, _ = run("info")
+    assert status == 0 and "cannot be read" in out
+
+
+@pytest.mark.parametrize("is_a_bug", [False, True])
+def test_only_a_wrong_result_exits_with_1(run, monkeypatch, is_a_bug):
+    import torch
+
+    monkeypatch.setattr(case_files, "load", lambda *_: 1 / 0 if is_a_bug else torch.empty(2**60, dtype=torch.uint8))
+    status, _, err = run("explain vae")
+    assert status == 2 and ("Traceback" in err) == is_a_bug
+
+
+def test_a_closed_pipe_is_no_wrong_result():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "haloconv", "explain", *ROW.split(), "--card", "h100"]
+    with open(writer, "wb") as pipe:
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (2, b"")
 
 
 def test_a_card_without_pytorch_is_an_error_if_asked_for_and_a_note_if_not(run, monkeypatch):

@@ -4,9 +4,11 @@ import functools
 import importlib.metadata
 import io
 import itertools
+import os
 import platform
 import statistics
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -42,8 +44,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_stdout = Console(markup=False, highlight=False, emoji=False)
-_stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """As Rich's own, whose exit status would say that a result was wrong."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(2)
+
+
+_stdout = _Console(markup=False, highlight=False, emoji=False)
+_stderr = _Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _CASES_HELP = f"Suites ({', '.join(case_files.SUITES)}), case files, - for standard input, or the numbers {ROW_FORM}."
 _MODELS_HELP = f"Or whole models ({', '.join(model_cases.MODELS)}), as {model_cases.FORM}."
@@ -257,14 +269,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(args=arguments, prog_name="haloconv")
-    except _foreseen_errors() as error:
+    except Exception as error:
+        if not _is_foreseen(error):
+            traceback.print_exc()
         _stderr.print(Text("error: ", "bold red").append(str(error) or type(error).__name__), soft_wrap=True)
         sys.exit(2)
 
 
-def _foreseen_errors() -> tuple[type[Exception], ...]:
+def _is_foreseen(error: Exception) -> bool:
     out_of_memory = (torch.OutOfMemoryError,) if (torch := sys.modules.get("torch")) else ()
-    return ArgumentError, BackendError, MemoryError, OSError, *out_of_memory
+    kinds = ArgumentError, BackendError, MemoryError, OSError, *out_of_memory
+    return isinstance(error, kinds) or "DefaultCPUAllocator" in str(error)  # PyTorch's has no class on the host
 
 
 def _warn(message: str) -> None:
@@ -360,5 +375,8 @@ def _installed(package: str) -> str:
 
 
 def _cache_size() -> str:
-    sizes = [path.stat().st_size for path in _cache.kernel_directory().glob("*") if not path.suffix]
+    try:
+        sizes = [path.stat().st_size for path in _cache.kernel_directory().glob("*") if not path.suffix]
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
     return f"{len(sizes)}, in {sum(sizes) / 2**20:.1f} MiB"
