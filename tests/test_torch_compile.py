@@ -7,6 +7,7 @@ import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from libraries import each_device
 
@@ -308,6 +309,53 @@ def test_a_graph_with_gradients_leaves_pytorch_no_convolution(device):
 def test_unbatched_and_float64_convolutions_run_unfused(fused):
     check(lambda x, w: (conv(x[0], w).relu(), conv(x.double(), w.double()).relu()), *tensors())
     assert not fused
+
+
+LEFT_TO_PYTORCH = {
+    "numpy_padding": lambda x, w: F.conv2d(x, w, padding=np.int64(2)),
+    "numpy_size": lambda x, w: conv(F.interpolate(x, size=(np.int64(12), np.int64(12))), w),
+    "tensor_slope": lambda x, w: F.leaky_relu(conv(x, w), torch.tensor(0.2)),
+    "old_spelling": lambda x, w: torch.add(conv(x, w), 2, x),
+    "no_channels": lambda x, w: conv(x[:, :0], w[:, :0]),
+    "lazily_negated": lambda x, w: conv(torch.complex(x, x).conj().imag, w),
+    "vmap": lambda x, w: conv(torch.vmap(torch.sin)(x), w),
+}
+
+
+@pytest.mark.filterwarnings("ignore:This overload of add")
+@pytest.mark.parametrize("name", LEFT_TO_PYTORCH)
+def test_what_cannot_be_read_runs_as_in_eager_mode(name):
+    function, inputs = LEFT_TO_PYTORCH[name], tensors()
+    assert_close(torch.compile(function, backend="haloconv")(*inputs), function(*inputs))
+
+
+def tangent(function, x):
+    with torch.autograd.forward_ad.dual_level():
+        return torch.autograd.forward_ad.unpack_dual(function(torch.autograd.forward_ad.make_dual(x, x))).tangent
+
+
+@maybe_patched
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_forward_mode_derivatives(kind, prepare):
+    layer, x = kind(4, 4, 3), tensors()[0]
+    expected, model = tangent(layer, x), prepare(copy.deepcopy(layer))
+    assert_close(compiled(lambda x: torch.func.jvp(model, (x,), (x,))[1])(x), expected)
+    assert_close(compiled(lambda x: tangent(model, x))(x), expected)
+    compiled_before = torch.compile(lambda x: model(x), backend="haloconv")
+    compiled_before(x)
+    assert_close(tangent(compiled_before, x), expected)
+
+
+def test_a_traced_operator_refuses_a_tangent_and_does_not_drop_it():
+    x = tensors()[0]
+    traced = torch.fx.experimental.proxy_tensor.make_fx(patch(nn.Conv2d(4, 4, 3)))(x)
+    with pytest.raises(ValueError, match="no forward-mode derivative"):
+        tangent(traced, x)
+
+
+def test_inductors_settings_are_refused_by_name():
+    with pytest.raises(RuntimeError, match="leave out mode='reduce-overhead'"):
+        compiled(conv, mode="reduce-overhead")(*tensors())
 
 
 # ---- What must not be fused, reordered or overwritten

@@ -99,6 +99,22 @@ def test_a_copy_is_patched_and_independent(duplicate, launches):
     assert len(launches) == 2
 
 
+def test_a_shallow_copy_is_reported_until_it_is_patched_again():
+    original, x = patch(nn.ConvTranspose2d(4, 4, 3, bias=False)), torch.ones(1, 4, 3, 3)
+    twin = copy.copy(original)
+    twin.stride = (2, 2)
+    assert "shallow copy" in report(twin)[""]
+    assert_close(patch(twin)(x), F.conv_transpose2d(x, twin.weight, stride=2))
+    assert report(twin) == report(original) == {}
+
+
+def test_a_report_leaves_a_spectral_norm_as_it_was():
+    layer = patch(nn.utils.parametrizations.spectral_norm(nn.Conv2d(4, 4, 3)))
+    before = copy.deepcopy(layer.state_dict())
+    assert report(layer) == {}
+    assert_close(layer.state_dict(), before, 0)
+
+
 def test_exceptions_are_pytorchs():
     model, patched, x = pair()
     for bad in x[:, :3], x[0, 0], x.half(), x.double(), x[:, :, :1], x.long(), x.numpy():

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from haloconv import _gradients
+from haloconv._arrays.torch import TORCH
 from haloconv._options import Options, kernel_from_environment
 from haloconv._prepared import prepare
 from haloconv._problem import Axis, TransposedAxis
@@ -195,7 +196,7 @@ def _register_autograd(operator: Any, function: Any) -> None:
     """`torch.library.register_autograd` walks the schema on every call, which costs several times a launch."""
 
     def record(*arguments: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:3]):
+        if TORCH.needs_gradient(arguments[:3]):
             return function.apply(*arguments)
         with _below_autograd():
             return operator(*arguments)

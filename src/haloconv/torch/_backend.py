@@ -14,6 +14,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from haloconv._autograd.operators import convolution as convolution_operator
+from haloconv._errors import ArgumentError
 from haloconv._options import Options
 from haloconv.torch import _operators, _runtime
 from haloconv.torch._effects import Effects, examples_hold, tensors_of
@@ -30,7 +31,23 @@ def register() -> None:
         torch._dynamo.register_backend(compile_graph, name="haloconv")
 
 
-def compile_graph(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    if settings:
+        given = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+        raise ArgumentError(f"backend='haloconv' takes no mode or options; leave out {given}")
+    if any(map(_is_transformed, module.graph.nodes)):
+        return module.forward  # type: ignore[no-any-return]
+    rewritten = _rewritten(module)
+    # Dynamo does not compile again for a caller that has begun forward-mode differentiation.
+    return lambda *inputs: (module if _operators.is_transformed() else rewritten).forward(*inputs)
+
+
+def _is_transformed(node: Node) -> bool:
+    """Whether the graph itself uses torch.func or forward-mode differentiation."""
+    return "dual" in name_of(node) or any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors_of(node)))
+
+
+def _rewritten(module: GraphModule) -> GraphModule:
     graph = copy.deepcopy(module.graph)
     _erase_unused(graph, _is_number)  # a look at a tensor's size would count as a user, and prevent fusion
     steps = {node: step for node in graph.nodes if (step := read(node))}
@@ -42,7 +59,7 @@ def compile_graph(module: GraphModule, example_inputs: Sequence[Any]) -> Callabl
             _use_operator(node, step)
     _erase_unused(graph, lambda node: _is_number(node) or (isinstance(steps.get(node), Copy) and name_of(node) == "to"))
     graph.lint()
-    return GraphModule(module, graph).forward  # type: ignore[no-any-return]  # it drops each value after its last use
+    return GraphModule(module, graph)  # it drops each value after its last use
 
 
 def _is_number(node: Node) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from haloconv import _prepared
@@ -15,24 +14,23 @@ from haloconv._errors import ArgumentError
 from haloconv._options import KERNEL_VARIABLE, Options, kernel_from_environment
 from haloconv._strides import suggests_channels_last
 from haloconv.torch import _operators
-from haloconv.torch._operators import for_each_axis
+from haloconv.torch._operators import for_each_axis, is_transformed
 
 _PLAIN = (torch.Tensor, nn.Parameter)
 
-# Asked on every call, so bound once; the public spellings of the last four cost several times as much.
+# Asked on every call, so bound once; the public spellings of the last three cost several times as much.
 _identify, _default_precision = TORCH.identify, TORCH.default_precision
 _is_compiling = torch.compiler.is_compiling
 _is_grad_enabled = torch.is_grad_enabled
 _any_autocast = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
-_in_func_transform = torch._C._are_functorch_transforms_active
 
 
 def _why_not_eagerly(input: Any, weight: Any) -> str | None:
     if type(input) not in _PLAIN or type(weight) not in _PLAIN:
         return "it was given a tensor subclass"
-    if _is_jit_tracing() or _in_func_transform() or forward_ad._current_level >= 0:
+    if _is_jit_tracing() or is_transformed():
         return "it ran under torch.jit, torch.func or forward-mode AD"
     return None
 
@@ -42,6 +40,13 @@ def _why_not_tensors(input: Any, weight: Any, bias: Any) -> str | None:
         if tensor.dtype != input.dtype or tensor.device != input.device:
             return "its tensors differ in dtype or device"
     return _operators.why_not(input)
+
+
+def _can_trace(input: Any, weight: Any, bias: Any) -> bool:
+    """Dynamo shows each tensor's own class, but other tracers pass stand-ins."""
+    if torch.compiler.is_dynamo_compiling() and (type(input) not in _PLAIN or type(weight) not in _PLAIN):
+        return False
+    return not is_transformed() and weight.numel() > 0 and not _why_not_tensors(input, weight, bias)
 
 
 def _prepare(arrays: Arrays, options: Options) -> tuple[Call, list[int]] | str:
@@ -68,7 +73,8 @@ class Hook:
         self.refusal: str | None = None  # why the last call ran on PyTorch
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module(),)  # so a deep copy or a pickle refers to its own module
+        """So a deep copy or a pickle refers to its own module. Saved models name the subclasses: never move them."""
+        return type(self), (self.module(),)
 
 
 # ---- Conv1d, Conv2d and Conv3d
@@ -102,7 +108,7 @@ class ConvForward(Hook):
         module: Any = self.module()
         if _is_compiling():
             input, weight, bias = _operators.autocast(input, weight, bias)
-            if _why_not_tensors(input, weight, bias):
+            if not _can_trace(input, weight, bias):
                 return pytorchs_conv_forward(module)(module, input, weight, bias)
             return _through_operator(module, input, weight, bias)
         if refusal := _why_not_eagerly(input, weight):
@@ -215,7 +221,7 @@ def _transposed(
         call, addresses = found
         if not (_dispatch_modes() or TORCH.needs_gradient(arrays) or _has_another_order(call, weight)):
             return call.run(addresses, arrays)
-    elif refusal := _why_not_tensors(input, weight, bias):
-        return refusal
+    elif not _can_trace(input, weight, bias):
+        return "the operator cannot stand for it"
     stride, dilation, output_padding = (for_each_axis(value, rank) for value in (stride, dilation, output_padding))
     return _operators.convolve(input, weight, bias, stride, _pairs(padding, rank), dilation, groups, output_padding)

@@ -4,11 +4,13 @@ Dynamo records the model's own calls, such as `F.silu(x)` or `x += y`, each with
 with a dtype, shape and strides but no data. Sizes and even floats may be symbols.
 """
 
+import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
@@ -90,7 +92,7 @@ def example(node: Any) -> Any:
 def is_image(node: Any) -> bool:
     """A batch of images with one to three axes that haloconv can read, whose sizes do not depend on data."""
     value = example(node)
-    plain = type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided
+    plain = type(value) is torch._subclasses.FakeTensor and value.layout == torch.strided and not value.is_neg()
     return plain and value.dim() in (3, 4, 5) and not _operators.why_not(value) and all(map(hint, value.shape))
 
 
@@ -108,14 +110,24 @@ def name_of(node: Node) -> str:
     return getattr(node.target, "__name__", "") if node.op == "call_function" and known else ""
 
 
+class _Unreadable(Exception):
+    """A setting is known only at run time. Dynamo takes NumPy's numbers for tensors, too."""
+
+
 def _constant(value: Any) -> Any:
     """A symbol becomes its present value, and Dynamo compiles again if that ever changes."""
     value = example(value)
     if isinstance(value, tuple | list):
         return tuple(map(_constant, value))
-    if isinstance(value, torch.SymInt | torch.SymFloat):
+    if isinstance(value, torch.Tensor | np.generic | np.ndarray) or (_is_symbol(value) and value.node.hint is None):
+        raise _Unreadable
+    if _is_symbol(value):
         return int(value) if isinstance(value, torch.SymInt) else float(value)
     return value
+
+
+def _is_symbol(value: Any) -> bool:
+    return isinstance(value, torch.SymInt | torch.SymFloat)
 
 
 def _each(value: Any, rank: int) -> tuple[Any, ...]:
@@ -208,6 +220,8 @@ def _interpolate(
     if size is None:
         return Upsample(input) if _each(scale_factor, rank) == (2,) * rank else None
     sizes = size if isinstance(size := example(size), tuple | list) else (size,) * rank
+    if not all(isinstance(hint(example(new)), int) for new in sizes):
+        return None
     doubles = all(example(new) == 2 * old for new, old in zip(sizes, example(input).shape[2:], strict=True))
     return Upsample(input) if doubles else None
 
@@ -268,7 +282,16 @@ def read(node: Node) -> Step | None:
     result = example(node)
     if reader is None or "out" in node.kwargs or type(result) is not torch._subclasses.FakeTensor:
         return None
-    step = reader(*node.args, **node.kwargs)
+    try:
+        inspect.signature(reader).bind(*node.args, **node.kwargs)
+    except TypeError:  # an old spelling, such as torch.add(x, alpha, y)
+        return None
+    try:
+        step = reader(*node.args, **node.kwargs)
+    except _Unreadable:
+        return None
+    if isinstance(step, Convolution) and 0 in map(hint, example(step.weight).shape):
+        return None
     source = example(step.input) if step else None
     if not isinstance(source, torch.Tensor) or source.device != result.device:
         return None

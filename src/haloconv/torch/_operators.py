@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from haloconv._autograd.operators import convolution, suggested_order
 
@@ -18,6 +19,11 @@ def why_not(tensor: Any) -> str | None:
     if tensor.device.type not in ("cpu", "cuda") or (tensor.is_cuda and torch.version.hip):
         return f"haloconv has no back end for the device {tensor.device}"
     return None
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work. The operator has no rule for either."""
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def autocast(input: Any, weight: Any, bias: Any) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from haloconv.torch import _operators
 from haloconv.torch._hooks import ConvForward, Hook, TransposedForward, pytorchs_conv_forward, rank_of
@@ -37,6 +38,14 @@ def _bypasses_hook(module: Any) -> bool:
         return False
     names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
     return any(f"conv{rank_of(module)}d" in name for name in names) and "_conv_forward" not in names
+
+
+def _stored_weight(module: Any) -> Any:
+    """Reading a parametrised weight computes it, which in training moves a spectral norm on."""
+    if not parametrize.is_parametrized(module, "weight"):
+        return module.weight
+    originals = module.parametrizations.weight
+    return originals.original if originals.is_tensor else originals.original0
 
 
 def _convolutions(model: Any) -> list[tuple[str, Any]]:
@@ -75,8 +84,10 @@ def report(model: Any) -> dict[str, str]:
         reason = _why_not_module(module)
         if reason is None and not _is_patched(module):
             reason = "it is not patched"
+        if reason is None and getattr(module, _method(module)).module() is not module:
+            reason = "it is a shallow copy of a patched module, and still runs that one; patch it again"
         if reason is None and _bypasses_hook(module):
             reason = f"{type(module).__name__}.forward does not call _conv_forward"
-        if reason := reason or _operators.why_not(module.weight) or getattr(module, _method(module)).refusal:
+        if reason := reason or _operators.why_not(_stored_weight(module)) or getattr(module, _method(module)).refusal:
             reasons[name] = reason
     return reasons
