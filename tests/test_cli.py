@@ -35,7 +35,8 @@ transposed,1,4,,6,7,8,,2,2,2,0
 def run(capsys, monkeypatch, tmp_path):
     """Runs a command in an empty folder but for layers.csv, with the least of timing."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "80")
+    for console in _cli._stdout, _cli._stderr:  # they read COLUMNS at import
+        monkeypatch.setattr(console, "_width", 80)
     monkeypatch.setitem(roofline.COPY_BYTES, "cpu", 4096)
     monkeypatch.setattr(timing, "_LOOP_SECONDS", 0)
     monkeypatch.setattr(timing, "_SETTLE_SECONDS", 0)

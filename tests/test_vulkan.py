@@ -72,7 +72,7 @@ def test_plans_pack_and_tune(place, tmp_path, monkeypatch):
     monkeypatch.setenv("HALOCONV_CACHE_DIR", str(tmp_path))
     plan = haloconv.tune(x, w, padding=1, backend="vulkan", kernel="plain")
     assert (np.asarray(plan(x, plan.pack(w))) == sums).all()
-    assert len(list((tmp_path / "tuning").iterdir())) == 1
+    assert len(list(tmp_path.glob("tuning/*.json"))) == 1
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
