@@ -48,6 +48,22 @@ def first_call() -> float:
     return time.perf_counter() - start
 
 
+def first_call_seconds(runs: int = 5) -> dict[str, list[float]]:
+    """In new processes, after one that writes the bytecode, as installing does."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        environment["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache too
+
+        def run(cache: str) -> float:
+            command = [sys.executable, __file__, "first"]
+            return float(
+                subprocess.check_output(command, env=environment | {"HALOCONV_CACHE_DIR": f"{folder}/{cache}"})
+            )
+
+        run("warm")
+        return {"empty": [run(f"empty{i}") for i in range(runs)], "warm": [run("warm") for _ in range(runs)]}
+
+
 def repeated_calls(name: str) -> str:
     import haloconv
 
@@ -79,11 +95,8 @@ def main() -> None:
     print(torch.cuda.get_device_name())
     for name in LAYERS:
         print(repeated_calls(name))
-    with tempfile.TemporaryDirectory() as cache:
-        for state in "empty", "warm":
-            command = [sys.executable, __file__, "first"]
-            environment = os.environ | {"HALOCONV_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}  # NVRTC has one too
-            print(f"first call, {state} cache: {float(subprocess.check_output(command, env=environment)):.3f} s")
+    for state, times in first_call_seconds().items():
+        print(f"first call, {state} cache: {statistics.median(times):.3f} s ({min(times):.3f} to {max(times):.3f})")
 
 
 if __name__ == "__main__":
