@@ -98,7 +98,7 @@ def is_image(node: Any) -> bool:
 
 def hint(size: Any) -> Any:
     """A size's value in the first call, or None. Unlike `int`, it does not tie the graph to that value."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
 
 def name_of(node: Node) -> str:
@@ -119,15 +119,13 @@ def _constant(value: Any) -> Any:
     value = example(value)
     if isinstance(value, tuple | list):
         return tuple(map(_constant, value))
-    if isinstance(value, torch.Tensor | np.generic | np.ndarray) or (_is_symbol(value) and value.node.hint is None):
+    if isinstance(value, torch.Tensor | np.generic | np.ndarray):
         raise _Unreadable
-    if _is_symbol(value):
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        if hint(value) is None:
+            raise _Unreadable
         return int(value) if isinstance(value, torch.SymInt) else float(value)
     return value
-
-
-def _is_symbol(value: Any) -> bool:
-    return isinstance(value, torch.SymInt | torch.SymFloat)
 
 
 def _each(value: Any, rank: int) -> tuple[Any, ...]:
