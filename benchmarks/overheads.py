@@ -25,14 +25,17 @@ def arrays(name: str) -> list[torch.Tensor]:
     return [torch.randn(shape, device="cuda").half().contiguous(memory_format=order) for shape in shapes]
 
 
+def in_new_process(arguments: list[str], bytecode: str, **variables: str) -> float:
+    """The number that Python prints. It keeps its bytecode in that folder, as an installed package has its own."""
+    environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": "", **variables}
+    return float(subprocess.check_output([sys.executable, *arguments], env=environment))
+
+
 def import_seconds(runs: int = 15) -> float:
     """What it adds to NumPy's import: the median over new processes, after one that writes the bytecode."""
     script = "import numpy, time; start = time.perf_counter(); import haloconv; print(time.perf_counter() - start)"
     with tempfile.TemporaryDirectory() as bytecode:
-        environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
-        _cold, *warm = (
-            float(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in range(runs + 1)
-        )
+        _cold, *warm = (in_new_process(["-c", script], bytecode) for _ in range(runs + 1))
     return statistics.median(warm)
 
 
@@ -51,14 +54,10 @@ def first_call() -> float:
 def first_call_seconds(runs: int = 5) -> dict[str, list[float]]:
     """In new processes, after one that writes the bytecode, as installing does."""
     with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
-        environment["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache too
 
         def run(cache: str) -> float:
-            command = [sys.executable, __file__, "first"]
-            return float(
-                subprocess.check_output(command, env=environment | {"HALOCONV_CACHE_DIR": f"{folder}/{cache}"})
-            )
+            variables = {"HALOCONV_CACHE_DIR": f"{folder}/{cache}", "CUDA_CACHE_DISABLE": "1"}  # NVRTC has one too
+            return in_new_process([__file__, "first"], folder, **variables)
 
         run("warm")
         return {"empty": [run(f"empty{i}") for i in range(runs)], "warm": [run("warm") for _ in range(runs)]}
