@@ -1,12 +1,16 @@
 import os
 import shutil
 import tempfile
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+import haloconv
 from haloconv import _backends, _prepared
-from haloconv._call import Call
+from haloconv._call import ARRAY_NAMES, Call
+from haloconv._options import Options
 
 pytest.register_assert_rewrite("runners")
 
@@ -54,6 +58,42 @@ def exact_pytorch():
     before, flags.fp32_precision = flags.fp32_precision, "ieee"
     yield
     flags.fp32_precision = before
+
+
+@pytest.fixture
+def compiled_inference(exact_pytorch, monkeypatch):
+    """Nothing compiled yet, no gradients, and CUDA's memory orders on the CPU too."""
+    import torch
+
+    monkeypatch.setattr("haloconv.torch._placement.CHANNELS_LAST_DEVICES", {"cpu", "cuda"})
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """A record of each fused convolution that runs. It keeps no tensor alive."""
+    records, convolve = [], haloconv.torch._fused.convolve
+
+    def record(arrays, spelt, norm):
+        out = arrays[4]
+        records.append(
+            SimpleNamespace(
+                **Options(*spelt)._asdict(),
+                has={name for name, array in zip(ARRAY_NAMES, arrays, strict=True) if array is not None},
+                gathers=norm is not None,
+                in_place=out is arrays[3],
+                channels_last=out.stride(1) == 1,
+                dtype=out.dtype,
+                alive=len({id(x) for earlier in records if (x := earlier.out()) is not None} | {id(out)}),
+                out=weakref.ref(out),
+            )
+        )
+        return convolve(arrays, spelt, norm)
+
+    monkeypatch.setattr(haloconv.torch._fused, "convolve", record)
+    return records
 
 
 @pytest.fixture
