@@ -118,8 +118,9 @@ def test_one_pass_where_the_mean_dwarfs_the_spread(dtype, layout, shape):
             residual=Layout("channels_last", expanded=(2, 3, 4)),
         ),
         replace(LAYER, sizes=(300,), taps=(3,), residual=Layout("channels_last", expanded=(2,))),
+        replace(LAYER, channels=16, filters=96, residual=LAST),
     ],
-    ids=["rewritten", "pointwise", "subpixel", "3d", "1d"],
+    ids=["rewritten", "pointwise", "subpixel", "3d", "1d", "swapped"],
 )
 def test_moments_from_the_epilogue(case):
     runner, case = Emulator(sms=3), replace(case, bias=FIRST)

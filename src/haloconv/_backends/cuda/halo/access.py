@@ -89,6 +89,16 @@ class Access:
             return None
         return Packing(self.operand, self.planes, layer.weight.shape[0], layer.taps, layer.in_channels, self.subpixel)
 
+    def is_swapped(self, shape: Shape) -> bool:
+        """Whether a wgmma's rows are positions: see `wgmma_loop.cuh`."""
+        return self.kernel == "wgmma" and shape.consumer_channels % 64 > 0
+
+    def pass_channels(self, shape: Shape) -> int:
+        return shape.consumer_channels if self.is_swapped(shape) else 64 if self.kernel == "wgmma" else 16
+
+    def wgmma_columns(self, shape: Shape) -> int:
+        return shape.consumer_channels if self.is_swapped(shape) else shape.consumer_pixels
+
     # ---- The input.
 
     def tiling(self, shape: Shape, flat_reach: int = 0) -> Tiling:

@@ -22,6 +22,7 @@ _MOST_LIKELY_REACH = 256  # of a flat piece: wider images do better in boxes, un
 _MOST_STAGES = 8
 _MOST_SPLIT_STEP_BYTES = 128  # each 32 may cost the sum of a step its last place
 _FILTER_STAGE_BYTES = 24 * 1024  # larger stages leave too few of them
+_MOST_SWAPPED_CHANNELS, _MOST_SWAPPED_OUTPUTS = 160, 160 * 128  # of a consumer, for its registers
 _CONSUMERS = (
     (1, 2, 64),
     (2, 1, 64),
@@ -42,6 +43,21 @@ def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
                 consumer_channels == 64 or not access.splits
             ):
                 yield Shape(rows, pixels, pieces, channel_consumers, consumer_channels, pixels)
+    if not (access.splits or access.pixel_major):
+        yield from _swapped_shapes(access, rows)
+
+
+def _swapped_shapes(access: Access, rows: int) -> Iterator[Shape]:
+    """Where they leave fewer channels empty than tiles of 128 do."""
+    filters = access.layer.out_channels
+    channels = round_up(ceil_div(filters, ceil_div(filters, _MOST_SWAPPED_CHANNELS)), 16)
+    if channels % 64 == 0 or round_up(filters, channels) >= round_up(filters, 128 if filters > 64 else 64):
+        return
+    for pixels, pieces in itertools.product((256, 192, 128, 64), (2, 1)):
+        shape = Shape(rows, pixels, pieces, 1, channels, pixels)
+        by_tma = access.tma_residual(shape) if access.layer.residual else access.tma_store(shape)
+        if channels * pixels <= _MOST_SWAPPED_OUTPUTS and (by_tma or channels <= 32):  # threads move powers of two
+            yield shape
 
 
 def _mma_shapes(access: Access, rows: int) -> Iterator[Shape]:
@@ -70,10 +86,10 @@ def _shapes(access: Access, rows: int, flat_reach: int) -> list[tuple[Shape, flo
 
 def _staging(access: Access, shape: Shape, budget: int) -> tuple[int, int] | None:
     """Pixels of a pass, and buffers, within `budget` bytes for each consumer."""
-    output, channels = access.layer.output, 64 if access.kernel == "wgmma" else 16
+    output, channels = access.layer.output, access.pass_channels(shape)
     pixel_bytes = channels * output.item_bytes
     planar = not access.channels_last_output
-    least = 8 * 16 // output.item_bytes if planar and shape.piece_rows == 8 else 16
+    least = 64 if access.is_swapped(shape) else 8 * 16 // output.item_bytes if planar and shape.piece_rows == 8 else 16
     # A second buffer lets a pass start while the last is still leaving. In NCHW a wide line is worth more, though.
     options = [
         (
@@ -160,7 +176,8 @@ def _layout(access: Access, tiling: Tiling, loader: str, row_bytes: int, residen
         "resident": resident,
         "flat_reach": tiling.flat_reach,
     }
-    for warps in {TMA: (2,), ASYNC: (4, 8)}.get(loader, (8, 4)):
+    # Only a whole warpgroup can hand its registers over, which swapped tiles alone have a use for.
+    for warps in {TMA: (2, 4)[: 1 + access.is_swapped(shape)], ASYNC: (4, 8)}.get(loader, (8, 4)):
         for staging in stagings:
             least = Layout(access, HaloConfig(shape, loader, warps, row_bytes, taps, *staging, **fixed))  # type: ignore[arg-type]
             if not _fits_registers(least):

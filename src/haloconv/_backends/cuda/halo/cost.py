@@ -76,7 +76,7 @@ def _product_cycles(access: Access, shape: Shape) -> tuple[float, float]:
     products, rates = operands.products(access.planes), access.target.rates
     multiplications = products * shape.channels * shape.pixels * 16
     if access.kernel == "wgmma":
-        reads = shape.channels * shape.pixels / 64 * (32 + 2048 / shape.consumer_pixels)
+        reads = shape.channels * shape.pixels / 64 * (32 + 2048 / access.wgmma_columns(shape))
         return multiplications / rates.wgmma_rate * WGMMA_FACTOR, products * reads / 128
     reads = shape.consumers * 32 * (shape.consumer_channels + shape.consumer_pixels)
     tensor = multiplications / rates.mma_rate * (MMA_FACTOR + FEW_WARPS_FACTOR * (shape.consumers < 8))
@@ -249,7 +249,8 @@ def _epilogue_cycles(layout: Layout) -> float:
     access, config, shape, item_bytes = layout.access, layout.config, layout.config.shape, layout.tiling.item_bytes
     passes = shape.consumer_channels // layout.pass_channels * shape.consumer_pixels // config.pass_pixels
     cycles = TILE_CYCLES + passes * PASS_CYCLES + layout.thread_accumulators * STAGING_CYCLES * item_bytes / 2
-    cycles += layout.thread_accumulators * MOMENT_CYCLES * access.gathers_moments(shape)
+    moment_rounds = ceil_div(shape.consumer_channels, 64) * access.gathers_moments(shape)
+    cycles += moment_rounds * shape.consumer_pixels / 2 * MOMENT_CYCLES
     cycles += layout.thread_accumulators * CRAMPED_CYCLES * _is_cramped(layout)
     if access.layer.residual:
         waits = passes - config.staging_buffers if access.tma_residual(shape) else 2 * passes

@@ -89,7 +89,7 @@ class Layout:
 
     @property
     def pass_channels(self) -> int:
-        return 16 * self.warps_per_consumer
+        return self.access.pass_channels(self.config.shape)
 
     @property
     def line_bytes(self) -> int:
@@ -174,7 +174,7 @@ class Layout:
         even = min(512 // warps // 8 * 8, 248)
         if self.consumer_need <= even or self.access.kernel != "wgmma" or self.config.producer_warps % 4:
             return even, even
-        if self.config.shape.consumer_pixels // 2 + _WGMMA_REGISTERS > even:
+        if self.access.wgmma_columns(self.config.shape) // 2 + _WGMMA_REGISTERS > even:
             return even, even
         consumer = round_up(self.consumer_need, 8)
         left = even * self.threads - consumer * self.consumer_threads

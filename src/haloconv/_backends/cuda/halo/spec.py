@@ -108,7 +108,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
 
     @property
     def macros(self) -> str:
-        own = wgmma_macros(self.config.shape.consumer_pixels) if self.kernel == "wgmma" else ""
+        own = wgmma_macros(self.layout.access.wgmma_columns(self.config.shape)) if self.kernel == "wgmma" else ""
         return f"#define ARCH {self.target.capability}\n{own}"
 
     @property
@@ -141,6 +141,8 @@ class HaloSpec(CudaSpec[HaloConfig]):
             "TMA_RESIDUAL": access.tma_residual(shape),
             "MOMENTS": access.gathers_moments(shape),
             "OUTPUT_RUN": access.output_run(shape),
+            "SWAPPED": access.is_swapped(shape),
+            "PASS_CHANNELS": layout.pass_channels,
             "PASS_PIXELS": config.pass_pixels,
             "LINE_BYTES": layout.line_bytes,
             "STAGING_BUFFERS": config.staging_buffers,

@@ -12,10 +12,11 @@ struct StagedEpilogue {
                        FRAGMENT_PASSES = Config::CONSUMER_PIXELS / Config::PASS_PIXELS;
   static constexpr int PASSES = FRAGMENTS * FRAGMENT_PASSES;
   static constexpr int PREFETCHED = Config::TMA_RESIDUAL ? lesser(PASSES, Config::STAGING_BUFFERS) : 0;
+  static constexpr bool STORES_MATRICES = Config::CHANNELS_LAST_OUTPUT && sizeof(Input) == 2 && ARCH >= 90;
   const Params& params;
   Consumer consumer;
   u32 passes_done = 0;
-  OutputSteps steps[FRAGMENTS][2];
+  OutputSteps steps[FRAGMENTS][2];  // unless SWAPPED, where a thread has too many channels to keep theirs
 
   DEVICE int my_channel() const { return consumer.thread / 32 * 16 + consumer.thread % 32 / 4; }
   DEVICE u32 buffer(int i) const {
@@ -33,7 +34,7 @@ struct StagedEpilogue {
   // Before the main loop, so that the latency is hidden.
   DEVICE void prepare(const Tile& tile) {
 #pragma unroll
-    for (int i = 0; i < 2 * FRAGMENTS; i++) {
+    for (int i = 0; !Config::SWAPPED && i < 2 * FRAGMENTS; i++) {
       const int channel = consumer.channel() + i / 2 * PASS_CHANNELS + i % 2 * 8 + my_channel();
       steps[i / 2][i % 2] = OutputSteps::of(params.problem, tile.group, tile.channel + channel);
     }
@@ -89,35 +90,78 @@ struct StagedEpilogue {
     }
   }
 
+  // These two replace residuals in staging by `result(i, residual)`: a warp's four matrices, or a thread's run.
+  template <bool TRANSPOSE, class Result>
+  static DEVICE void stage_matrices(u32 row, Result result) {
+    const auto residual = Config::HAS_RESIDUAL ? load_matrices<4, TRANSPOSE>(row) : Bits<16>{};
+    float values[16 / sizeof(Input)];
+#pragma unroll
+    for (int i = 0; i < 16 / int(sizeof(Input)); i++) values[i] = result(i, widen<Input>(residual, i));
+    store_matrices<TRANSPOSE>(row, narrow<Input>(values));
+  }
+  template <int RUN, class Result>
+  static DEVICE void stage_run(u32 at, Result result) {
+    constexpr int BYTES = RUN * sizeof(Input);
+    const auto residual = Config::HAS_RESIDUAL ? load_shared<BYTES>(at) : Bits<BYTES>{};
+    float values[RUN];
+#pragma unroll
+    for (int i = 0; i < RUN; i++) values[i] = result(i, widen<Input>(residual, i));
+    store_shared<BYTES>(at, narrow<Input>(values));
+  }
+
   // `acc` starts at the pass's first octet. Each store takes the longest run that a thread, or a warp, holds.
   DEVICE void stage(const float* acc, const OutputSteps (&steps)[2], const Pass& pass) const {
     const Problem& p = params.problem;
     const int lane = consumer.thread % 32;
-    if constexpr (Config::CHANNELS_LAST_OUTPUT && sizeof(Input) == 2 && ARCH >= 90) {
+    if constexpr (STORES_MATRICES) {
 #pragma unroll
       for (int octet = 0; octet < Config::PASS_PIXELS / 8; octet += 2) {
         const u32 row = pass.staged(consumer.thread / 32 * 16 + (lane & 8), octet * 8 + lane / 16 * 8 + lane % 8);
-        const auto residual = Config::HAS_RESIDUAL ? load_matrices<4, true>(row) : Bits<16>{};
-        float values[16 / sizeof(Input)];
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-          values[i] = steps[i / 2 % 2].apply(p, acc[4 * octet + i], widen<Input>(residual, i));
-        store_matrices<true>(row, narrow<Input>(values));
+        stage_matrices<true>(
+            row, [&](int i, float residual) { return steps[i / 2 % 2].apply(p, acc[4 * octet + i], residual); });
       }
     } else {
       constexpr int RUN = Config::CHANNELS_LAST_OUTPUT ? 1 : Config::PIECE_ROWS == 8 ? 16 / sizeof(Input) : 2;
-      constexpr int BYTES = RUN * sizeof(Input),
-                    APART = Config::PIECE_ROWS == 8 ? 4 : 1;  // in `acc`, of neighbours in a run
+      constexpr int APART = Config::PIECE_ROWS == 8 ? 4 : 1;  // in `acc`, of neighbours in a run
 #pragma unroll
       for (int i = 0; i < Config::PASS_PIXELS / 2; i++) {
         if (i / APART % RUN) continue;
         const u32 at = pass.staged(my_channel() + i / 2 % 2 * 8, i / 4 * 8 + lane % 4 * 2 + i % 2);
-        const auto residual = Config::HAS_RESIDUAL ? load_shared<BYTES>(at) : Bits<BYTES>{};
-        float values[RUN];
+        stage_run<RUN>(at,
+                       [&](int e, float residual) { return steps[i / 2 % 2].apply(p, acc[i + e * APART], residual); });
+      }
+    }
+  }
+
+  // The same where SWAPPED. A warp has 16 positions of each fragment, and goes through them 16 channels at a time.
+  DEVICE void stage_swapped(const Accumulators& acc, int first_fragment, const Pass& pass) const {
+    const Problem& p = params.problem;
+    const int lane = consumer.thread % 32;
 #pragma unroll
-        for (int e = 0; e < RUN; e++)
-          values[e] = steps[i / 2 % 2].apply(p, acc[i + e * APART], widen<Input>(residual, e));
-        store_shared<BYTES>(at, narrow<Input>(values));
+    for (int channel = 0; channel < PASS_CHANNELS; channel += 16) {
+      auto channel_of = [&](int i) { return channel + i / 4 * 8 + lane % 4 * 2 + i % 2; };
+      OutputSteps steps[2][2];
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        steps[i / 2][i % 2] = OutputSteps::of(p, pass.group, pass.channel + channel_of(i / 2 * 4 + i % 2));
+#pragma unroll
+      for (int fragment = 0; fragment < Config::PASS_PIXELS / 64; fragment++) {
+        const int position = 64 * fragment + consumer.thread / 32 * 16;
+        auto result = [&](int i, float residual) {
+          return steps[i / 4][i % 2].apply(p, acc[first_fragment + fragment][channel / 2 + i], residual);
+        };
+        if constexpr (STORES_MATRICES) {
+          stage_matrices<false>(pass.staged(channel + lane / 16 * 8, position + lane % 16), result);
+        } else {
+          constexpr int APART = Config::CHANNELS_LAST_OUTPUT ? 1 : 2;
+          constexpr int RUN = Config::CHANNELS_LAST_OUTPUT || Config::PIECE_ROWS == 8 ? 2 : 1;
+#pragma unroll
+          for (int i = 0; i < 8; i++) {
+            if (i / APART % RUN) continue;
+            stage_run<RUN>(pass.staged(channel_of(i), position + i / 2 % 2 * 8 + lane / 4),
+                           [&](int e, float residual) { return result(i + e * APART, residual); });
+          }
+        }
       }
     }
   }
@@ -143,16 +187,23 @@ struct StagedEpilogue {
   DEVICE void store(const Tile& tile, const Accumulators& acc) {
     // Stream-K's state leaves no registers in which addresses could outlast the main loop.
     if constexpr (Config::STREAM_K && Config::WGMMA) make_opaque(consumer.thread);
-    StagedMoments moments;
+    StagedMoments moments[ceil_div(PASS_CHANNELS, StagedMoments::CHANNELS)];
 #pragma unroll
     for (int i = 0; i < PASSES; i++) {
       const Pass pass = pass_at(tile, i);
       open(pass, i);
-      stage(acc[i / FRAGMENT_PASSES] + i % FRAGMENT_PASSES * Config::PASS_PIXELS / 2, steps[i / FRAGMENT_PASSES], pass);
+      if constexpr (Config::SWAPPED)
+        stage_swapped(acc, i * Config::PASS_PIXELS / 64, pass);
+      else
+        stage(acc[i / FRAGMENT_PASSES] + i % FRAGMENT_PASSES * Config::PASS_PIXELS / 2, steps[i / FRAGMENT_PASSES],
+              pass);
       send(pass);
-      if constexpr (Config::MOMENTS) {
-        moments.add(params.problem, pass, consumer.thread);
-        if (i % FRAGMENT_PASSES == FRAGMENT_PASSES - 1) moments.store(params, tile, pass, consumer);
+#pragma unroll
+      for (int n = 0; Config::MOMENTS && n * StagedMoments::CHANNELS < PASS_CHANNELS; n++) {
+        const int first = n * StagedMoments::CHANNELS + consumer.thread / 32 * 16;
+        if ((n + 1) * StagedMoments::CHANNELS > PASS_CHANNELS && first >= PASS_CHANNELS) continue;
+        moments[n].add(params.problem, pass, first, consumer.thread % 32);
+        if (i % FRAGMENT_PASSES == FRAGMENT_PASSES - 1) moments[n].store(params, tile, pass, consumer, first);
       }
     }
     if constexpr (Config::MOMENTS && Config::TMA_RESIDUAL)

@@ -4,7 +4,7 @@
 //   otherwise              [slab][channel][row of the piece][LINE_BYTES of columns]
 #include "halo/tiling.cuh"
 
-constexpr int THREADS_PER_CONSUMER = 32 * WARPS_PER_CONSUMER, PASS_CHANNELS = 16 * WARPS_PER_CONSUMER;
+constexpr int THREADS_PER_CONSUMER = 32 * WARPS_PER_CONSUMER, PASS_CHANNELS = Config::PASS_CHANNELS;
 constexpr int PASS_BYTES = PASS_CHANNELS * Config::PASS_PIXELS * sizeof(Input);
 constexpr int LINE_ITEMS = Config::LINE_BYTES / sizeof(Input);
 constexpr int SLAB_LINES = Config::CHANNELS_LAST_OUTPUT ? Config::PASS_PIXELS : PASS_CHANNELS * Config::PIECE_ROWS;
@@ -18,7 +18,7 @@ constexpr int moves_with(int lanes) {
   return ceil_div(PLACES * lanes, THREADS_PER_CONSUMER) * (4 + PASS_CHANNELS / lanes);
 }
 constexpr int best_lanes(int least = 1) {
-  if (least == PASS_CHANNELS) return least;
+  if (least >= PASS_CHANNELS) return least;
   const int more = best_lanes(2 * least);
   return moves_with(least) <= moves_with(more) ? least : more;
 }

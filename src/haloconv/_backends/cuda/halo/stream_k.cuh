@@ -15,7 +15,8 @@ DEVICE char* record_of(const Params& params, Index block, const Consumer& consum
 }
 
 DEVICE float& acc_at(Accumulators& acc, int i) {
-  return acc[i / (Config::CONSUMER_PIXELS / 2)][i % (Config::CONSUMER_PIXELS / 2)];
+  constexpr int OF_FRAGMENT = sizeof(acc[0]) / sizeof(float);
+  return acc[i / OF_FRAGMENT][i % OF_FRAGMENT];
 }
 
 DEVICE void hand_on(const Params& params, const Consumer& consumer, Accumulators& acc) {

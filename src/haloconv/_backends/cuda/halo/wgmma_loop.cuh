@@ -1,12 +1,15 @@
 // Hopper's main loop. A consumer is a warpgroup; it multiplies straight from shared memory, with the filter as the rows
 // and the positions as the columns. The filter comes by the TMA.
+//
+// A wgmma has 64 rows, but any multiple of 8 columns. So for filters such as 32 or 96 the two are SWAPPED.
 #include "common/descriptor.cuh"
 #include "halo/tiling.cuh"
 #include "halo/ring.cuh"
 
 constexpr int WARPS_PER_CONSUMER = 4;
-// [fragment][octet of positions][channel g or g + 8][position 2 t or 2 t + 1], where a lane is 4 g + t.
-using Accumulators = float[Config::CONSUMER_CHANNELS / 64][Config::CONSUMER_PIXELS / 2];
+constexpr int WGMMA_COLUMNS = Config::SWAPPED ? Config::CONSUMER_CHANNELS : Config::CONSUMER_PIXELS;
+// [fragment][octet of columns][row g or g + 8][column 2 t or 2 t + 1], where a lane is 4 g + t.
+using Accumulators = float[Config::CONSUMER_CHANNELS * Config::CONSUMER_PIXELS / WGMMA_COLUMNS / 64][WGMMA_COLUMNS / 2];
 
 // A stage is [plane][tap][FILTER_ROWS output channels][ROW_BYTES]. The TMA is slow to fill in zeros, so where a
 // layer has fewer channels than the tile, so has the stage. The other rows multiply whatever follows, and are never
@@ -23,7 +26,7 @@ struct FilterLoader {
 };
 
 struct MainLoop {
-  static constexpr int FRAGMENTS = Config::CONSUMER_CHANNELS / 64;
+  static constexpr int FRAGMENTS = sizeof(Accumulators) / sizeof(float[WGMMA_COLUMNS / 2]);
   static constexpr bool ASYNCHRONOUS = true;  // `multiply` only starts the products
 
   static DEVICE void begin() { wgmma_fence(); }
@@ -32,7 +35,7 @@ struct MainLoop {
   static DEVICE void wait(Accumulators& acc) {
     wgmma_wait<PENDING_STEPS>();
 #pragma unroll
-    for (int i = 0; PENDING_STEPS == 0 && i < FRAGMENTS * Config::CONSUMER_PIXELS / 2; i++)
+    for (int i = 0; PENDING_STEPS == 0 && i < FRAGMENTS * WGMMA_COLUMNS / 2; i++)
       pin_register(acc[i % FRAGMENTS][i / FRAGMENTS]);
   }
 
@@ -42,15 +45,21 @@ struct MainLoop {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * Config::ROW_BYTES;
 #pragma unroll
       for (int depth = 0; depth < Config::ROW_BYTES; depth += 32) {
-        const u64 b =
-            Config::PIXEL_MAJOR
-                ? descriptor<SLAB_LINE_BYTES>(halo + depth / 2 * SLAB_LINE_BYTES, 8 * SLAB_LINE_BYTES, SLAB_BYTES)
-                : descriptor<Config::ROW_BYTES>(pixels + depth, OCTET_SLOTS * Config::ROW_BYTES);
+        auto positions = [&](int octet) {
+          return Config::PIXEL_MAJOR
+                     ? descriptor<SLAB_LINE_BYTES>(halo + depth / 2 * SLAB_LINE_BYTES, 8 * SLAB_LINE_BYTES, SLAB_BYTES)
+                     : descriptor<Config::ROW_BYTES>(pixels + octet * OCTET_SLOTS * Config::ROW_BYTES + depth,
+                                                     OCTET_SLOTS * Config::ROW_BYTES);
+        };
+        auto channels = [&](int first) {
+          return descriptor<Config::ROW_BYTES>(filter + (tap * Config::FILTER_ROWS + first) * Config::ROW_BYTES + depth,
+                                               8 * Config::ROW_BYTES);
+        };
+        const u64 columns = Config::SWAPPED ? channels(0) : positions(0);
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++) {
-          const u64 a = descriptor<Config::ROW_BYTES>(
-              filter + (tap * Config::FILTER_ROWS + 64 * i) * Config::ROW_BYTES + depth, 8 * Config::ROW_BYTES);
-          wgmma<Operand, false, Config::PIXEL_MAJOR>(acc[i], a, b, add || tap || depth);
+          const u64 rows = Config::SWAPPED ? positions(8 * i) : channels(64 * i);
+          wgmma<Operand, false, Config::PIXEL_MAJOR>(acc[i], rows, columns, add || tap || depth);
         }
       }
     }
