@@ -11,6 +11,8 @@ struct alignas(64) Params {
   Divisor groups, group_channels;
 };
 
+constexpr int BATCH = 8;  // of loads in flight
+
 DEVICE float block_sum(float value) {
 #pragma unroll
   for (int round = 0; round < 2; round++) {
@@ -31,23 +33,33 @@ KERNEL(Config::THREADS, 1) haloconv_join_moments(const GRID_CONSTANT Params p) {
   Index sample = block_index();
   const Index first_channel = p.groups.peel(sample) * p.group_channels.value;
   const float* moments = p.moments + 4 * (sample * p.parts * p.channels + first_channel);
-  auto average = [&](auto term) {
-    float sum = 0;
-#pragma unroll 4
-    for (Index i = thread_index(); i < p.parts * p.group_channels.value; i += Config::THREADS) {
-      Index part = i;
-      const Index channel = p.group_channels.peel(part);
-      const Bits<16> m = load_global<16>(moments + 4 * (part * p.channels + channel));
-      sum += term(widen<float>(m, 0), widen<float>(m, 1), widen<float>(m, 2));
-    }
-    return block_sum(sum) / (float(p.pixels) * float(p.group_channels.value));
-  };
   admit_successor();
   wait_for_predecessor();
+  // Each thread joins its share of the parts, as distances from one origin, and then the block joins the threads'.
   const float origin = load_float(moments + 1);
-  const float mean = origin + average([&](float count, float own, float) { return count * (own - origin); });
-  const float variance =
-      average([&](float count, float own, float spread) { return fmaf(count * (own - mean), own - mean, spread); });
+  const Index records = p.parts * p.group_channels.value;
+  float count = 0, own = 0, spread = 0;
+  for (Index first = thread_index(); first < records; first += BATCH * Config::THREADS) {
+    Bits<16> held[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      Index part = first + i * Config::THREADS;
+      const bool exists = part < records;
+      const Index channel = p.group_channels.peel(part);
+      held[i] = load_global<16>(moments + 4 * (part * p.channels + channel), exists);
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      const float more = widen<float>(held[i], 0), distance = widen<float>(held[i], 1) - origin - own;
+      if (more == 0) continue;
+      const float step = distance * (more / (count + more));
+      spread += fmaf(distance * count, step, widen<float>(held[i], 2));
+      own += step, count += more;
+    }
+  }
+  auto average = [&](float sum) { return block_sum(sum) / (float(p.pixels) * float(p.group_channels.value)); };
+  const float offset = average(count * own), mean = origin + offset;
+  const float variance = average(fmaf(count * (own - offset), own - offset, spread));
   const float normaliser = 1 / sqrtf(variance + as_float(p.epsilon_bits));
   for (Index channel = first_channel + thread_index(); channel < first_channel + p.group_channels.value;
        channel += Config::THREADS) {
