@@ -52,7 +52,7 @@ def test_dynamic_sizes_compile_once(device, scores):
         inputs = [torch.randn(2, 1, pixels, 264, device=device).half() for _ in range(3)]
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             assert_as_accurate(run(*inputs), inputs)
-    assert len(scores) == 1 + 2 * 5
+    assert len(scores) == 1 + 2 * 3
 
 
 @each_device

@@ -28,7 +28,7 @@ from haloconv.torch._runtime import define
 DEVICES = {"cuda"}
 _WIDEST_FAST_HEAD = 256
 _LEAST_KEYS = 1024  # with fewer, the further launches would cost more than they save
-_SCORE_BYTES, _ROW_MULTIPLE = 64 * 2**20, 64
+_SCORE_BYTES, _ROW_MULTIPLE = 128 * 2**20, 128
 _MOST_TRACED_PARTS = 32  # Inductor joins each part's softmax and cast, but takes time to compile each
 _WEIGHT_SCALE = 2.0**14  # keeps weights clear of float16's subnormals, however many keys share them
 
