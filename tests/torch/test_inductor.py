@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from haloconv._core import disk_cache
 from haloconv._runtime.call import Call
-from haloconv.torch import _inductor, _lowering
+from haloconv.torch import _fusion, _inductor, _lowering
 from haloconv.torch._precompile import problem_of
 
 pytestmark = pytest.mark.usefixtures("compiled_inference")
@@ -38,7 +38,7 @@ class Network(nn.Module):
 @each_device
 def test_it_fuses_and_inductor_does_the_rest(device, fused, launches, monkeypatch):
     expected = []
-    monkeypatch.setattr(_lowering, "precompile", expected.extend)
+    monkeypatch.setattr(_lowering, "precompile_aside", expected.append)
     model, x = with_statistics(Network()).to(device), torch.randn(2, 3, 6, 5, device=device)
     run = compiled(model, inductor=True, options={"fx_graph_cache": False})
     assert_close(run(x), model(x))
@@ -181,3 +181,11 @@ def test_the_disk_cache_takes_a_graph_with_a_join_and_a_lone_norm():
     counters.clear()
     assert_close(compiled(function, inductor=True)(*(inputs := tensors())), function(*inputs))
     assert counters["aot_autograd"]["total"] == 1 and not counters["aot_autograd"]["autograd_cache_bypass"]
+
+
+@pytest.mark.parametrize(("side", "upsample"), [(2, 1), (8, 2)])
+def test_a_large_filter_absorbs_no_upsampling_of_a_small_image(side, upsample, fused, monkeypatch):
+    monkeypatch.setattr(_fusion, "_LARGE_FILTER", 1000)
+    model, x = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(16, 16, 3)), torch.randn(1, 16, side, side)
+    assert_close(compiled(model, inductor=True)(x), model(x))
+    assert [call.upsample for call in fused] == [upsample]

@@ -54,6 +54,31 @@ def test_inductor_writes_each_buffer_in_place(device, dynamic):
     assert calls.count("    cpp_fused") + calls.count(".run(") == 1  # the first input's copy
 
 
+@each_device
+def test_inductor_copies_a_piece_of_its_own_and_not_the_buffer(device):
+    def function(x, w):
+        skip = x.erf()
+        return conv(torch.cat([conv(conv(skip, w), w), skip], 1), torch.cat([w, w], 1))
+
+    x, w = (each.to(device) for each in tensors())
+    result, (code,) = run_and_get_code(compiled(function, inductor=True, options={"fx_graph_cache": False}), x, w)
+    assert_close(result, function(x, w))
+    assert "copy_into" in code and "scatter" not in code and "not aligned" not in code
+
+
+@each_device
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_returned_clone_of_a_slice_keeps_no_more_memory(device, dynamic):
+    def function(x, w):
+        return conv(y := conv(x, w).erf(), w), y[:, :, -2:].clone()
+
+    x, w = (each.to(device) for each in tensors())
+    x = x[:1].contiguous(memory_format=torch.channels_last)
+    results = compiled(function, inductor=True, dynamic=dynamic)(x, w)
+    assert_close([each[0] for each in results], [each[0] for each in function(x, w)])
+    assert results[1].untyped_storage().nbytes() == results[1].nbytes
+
+
 @pytest.mark.parametrize("inductor", [False, True])
 def test_pieces_whose_lengths_vary(inductor, fused):
     def function(x, earlier, w):

@@ -6,17 +6,21 @@ and the list is the few that together come nearest to every probe's best. It dep
 
 import dataclasses
 import functools
+import importlib
 import io
 import math
 import operator
 import pickle
+import threading
+import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 import numpy as np
 
 from haloconv._backends import Backend, Search, Spec
-from haloconv._core import disk_cache
+from haloconv._core import disk_cache, forks
 from haloconv._core.layers import Layer, sized
 from haloconv._core.problem import FilterGradient, Problem
 
@@ -119,6 +123,18 @@ class _FieldPickler(pickle.Pickler):
         return type(value), tuple(getattr(value, field.name) for field in dataclasses.fields(value))
 
 
+def _pickled(value: Any) -> bytes:
+    _FieldPickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def _pickled_list(backend_module: str, *arguments: Any) -> bytes:
+    return _pickled(_listed(cast(Backend, importlib.import_module(backend_module)), *arguments))
+
+
+_being_made = weakref.WeakValueDictionary[str, Any]()  # a lock for each key
+
+
 @functools.lru_cache(maxsize=512)
 def shortlist(backend: Backend, layer: Layer, target: Any, families: tuple[str, ...]) -> tuple[tuple[Spec, ...], float]:
     """The specs, and the weighted mean of the logarithm of their seconds; infinite if they cannot run every probe.
@@ -126,10 +142,14 @@ def shortlist(backend: Backend, layer: Layer, target: Any, families: tuple[str, 
     Making a list takes a good part of a compile's time, so it is stored as kernels are.
     """
 
-    def pickled() -> bytes:
-        _FieldPickler(file := io.BytesIO()).dump(_listed(backend, layer, target, families))
-        return file.getvalue()
+    def make() -> bytes:
+        from haloconv._planning import helpers  # here, to keep `import haloconv` quick
+
+        if helpers.is_in_job():
+            return helpers.call(_pickled_list, _pickled((cast(ModuleType, backend).__name__, layer, target, families)))
+        return _pickled(_listed(backend, layer, target, families))
 
     key = repr((disk_cache.source_digest(), layer, target, families))
-    specs, mean = pickle.loads(disk_cache.cached(key, pickled))
+    with forks.held_off(), _being_made.setdefault(key, threading.Lock()):
+        specs, mean = pickle.loads(disk_cache.cached(key, make))
     return specs, mean

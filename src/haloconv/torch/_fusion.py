@@ -7,6 +7,7 @@ enters it and one leaves, so nothing else needs the values that are no longer st
 the last node was. A transposed one takes neither upsampling nor a pad.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,10 +18,12 @@ from torch.fx import Node
 from haloconv._arguments.options import Options
 from haloconv.torch import _programs
 from haloconv.torch._chains import MOST_NODES, TOO_LATE, TOO_LONG, Chains, End, require
-from haloconv.torch._nodes import example, hint, is_image, label_of, pin_settings, records_gradient, shape_of
+from haloconv.torch._nodes import example, is_image, label_of, pin_settings, records_gradient, shape_of
 from haloconv.torch._operators import padded
 from haloconv.torch._programs import Program, Source, varies_along
 from haloconv.torch._steps import Arithmetic, BatchNorm, Convolution, Copy, GroupNorm, Pad, Reduction, Step, Upsample
+
+_LARGE_FILTER = 2**22  # weights
 
 
 @dataclass(frozen=True)
@@ -174,13 +177,16 @@ class _Finder:
         """Steps on the input slow the loader down, and so does padding with anything but zeros.
 
         That pays where it saves a pass over memory. Inductor adds such steps to a kernel of its own for nothing.
+        Upsampling has the filter packed for each phase, which for a large one costs more than a small image does.
         """
+        filter = shape_of(fusion.convolution.weight)
+        if self.for_inductor and fusion.upsample > 1:
+            upsampled = math.prod(shape_of(fusion.input)) * 2 ** (len(filter) - 2)
+            if math.prod(filter) > max(2 * upsampled, _LARGE_FILTER):
+                return False
         if not self.for_inductor or not (fusion.prologue.steps or (fusion.pad and fusion.pad.mode != "zeros")):
             return True
-        filter = example(fusion.convolution.weight).shape
-        if (
-            fusion.prologue.steps and len(filter) == 5 and hint(filter[2]) > 1
-        ):  # each tap in depth loads the input again
+        if fusion.prologue.steps and len(filter) == 5 and filter[2] > 1:  # each tap in depth loads the input again
             return False
         input = fusion.input
         is_stored = input in self.taken or not input.users.keys() <= {*fusion.nodes} or not input.op.startswith("call")

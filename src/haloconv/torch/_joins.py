@@ -4,7 +4,7 @@ A `cat` of some of those pieces in the same order, as in a dense block, is a vie
 of ours writes are copied in once.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -117,12 +117,10 @@ class Joins:
     def room_for(self, result: Node) -> Node:
         return self._view(*self.places[result])
 
-    def joined(self, cat: Node) -> Node:
+    def joined(self, cat: Node, copy: Callable[[Node, Node], Node]) -> Node:
         buffer, pieces = self.places[cat]
         for i in sorted(set(pieces) - buffer.filled):
-            self.graph.call_function(
-                torch.ops.aten.copy_.default, (self._view(buffer, range(i, i + 1)), buffer.pieces[i])
-            )
+            copy(buffer.pieces[i], self._view(buffer, range(i, i + 1)))
             buffer.filled.add(i)
         return self._view(buffer, pieces)
 

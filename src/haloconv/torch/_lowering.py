@@ -17,7 +17,7 @@ from haloconv._arrays import View
 from haloconv._autodiff import operators
 from haloconv._core.strides import channels_last_order
 from haloconv.torch import _inductor, _placement, _runtime
-from haloconv.torch._precompile import Expected, precompile, view_of, view_with
+from haloconv.torch._precompile import Expected, precompile_aside, view_of, view_with
 from haloconv.torch._runtime import Recipe
 
 
@@ -63,6 +63,8 @@ def _call(function: _runtime.Function, *args: Any) -> list[Any]:
     if not V.graph.cpp_wrapper:
         kernel = next(each for each in reversed(V.graph.operations) if isinstance(each, ir.FallbackKernel))
         kernel.python_kernel_name = f"torch.ops.{function.operator.overloadpacket}.directly"
+    for result in results:  # they are new memory, however the inputs lie
+        V.graph.unaligned_buffers.discard(result.get_name())
     return [ir.TensorBox.create(result) for result in results]
 
 
@@ -75,7 +77,7 @@ def _convolve(recipe: Recipe, arrays: dict[str, Any], padding: Sequence[Any] = (
     views["output"] = views.get("output") or _result_view(V.graph.current_node, recipe.order)
     affine = views.pop("norm_weight", None), views.pop("norm_bias", None)
     options = recipe.padded(_hinted(padding)).options
-    precompile([Expected(views, options, None, recipe.norm and (recipe.norm[0], *affine, recipe.norm[1]))])
+    precompile_aside(Expected(views, options, None, recipe.norm and (recipe.norm[0], *affine, recipe.norm[1])))
     if out is not None:
         return _call(_runtime.FUSED_CONVOLUTION_INTO, list(arrays.values()), recipe.text, [*padding], out)
     return _call(_runtime.FUSED_CONVOLUTION, list(arrays.values()), recipe.text, [*padding])
@@ -99,8 +101,15 @@ def _fused_convolution(
 def _group_norm_affine(input: Any, groups: int, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
     prefers_last = input.get_device().type in _placement.CHANNELS_LAST_DEVICES
     input, weight, bias = (None if x is None else _realized(x, prefers_last) for x in (input, weight, bias))
-    precompile([Expected({"input": _view(input)}, None, (groups, weight and _view(weight), bias and _view(bias), eps))])
+    norm = groups, weight and _view(weight), bias and _view(bias), eps
+    precompile_aside(Expected({"input": _view(input)}, None, norm))
     return tuple(_call(_runtime.GROUP_NORM_AFFINE, input, groups, weight, bias, eps))
+
+
+@lowering.register_lowering(_runtime.COPY_INTO.operator, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+def _copy_into(source: Any, room: Any) -> None:
+    """In the kernel that works the source out, where there is one."""
+    ir.MutationLayoutSHOULDREMOVE.realize_into(source, room.data)
 
 
 def _differentiable(*args: Any) -> Any:

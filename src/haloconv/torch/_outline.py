@@ -15,7 +15,7 @@ from haloconv.torch._fusion import Fusion, find_fusions
 from haloconv.torch._joins import Joins
 from haloconv.torch._nodes import example, hint, name_of, records_gradient
 from haloconv.torch._passes import Pass, find_passes
-from haloconv.torch._placement import dying_residuals, expected_orders, result_orders, unobserved_nodes
+from haloconv.torch._placement import dying_residuals, expected_orders, kept_parts, result_orders, unobserved_nodes
 from haloconv.torch._precompile import Expected, Norm, float32_view, view_of
 from haloconv.torch._sizes import Sizes
 from haloconv.torch._steps import BatchNorm, GroupNorm, Step, read
@@ -69,6 +69,7 @@ class Outline:
         self.by_result |= {each.result: each for each in self.passes}
         writable = {result: self.orders[result] for result in self.by_result if result not in self.gathered}
         self.joins = Joins(self.sizes, self.effects, writable, self.unobserved)
+        self.kept_parts = kept_parts(self.graph, self.effects) if for_inductor else []
         kept = self.joins.members
         self.over_residual = set() if for_inductor else dying_residuals(self.fused, self.passes, kept, self.effects)
 

@@ -137,14 +137,32 @@ def _is_free_view(node: Node) -> bool:
     return False
 
 
+def _is_plain_clone(node: Node) -> bool:
+    return name_of(node) == "clone" and len(node.args) == 1 and not node.kwargs and is_image(node)
+
+
 def _format_of_clone(node: Node) -> Any:
     """That in which eager PyTorch leaves a plain `clone` of an image, if it has a name."""
-    if name_of(node) != "clone" or len(node.args) != 1 or node.kwargs or not is_image(node):
+    if not _is_plain_clone(node):
         return None
     value, shape = example(node), shape_of(node)
     formats = {tuple(range(len(shape))): torch.contiguous_format, **_CHANNELS_LAST}
     is_dense = tuple(map(hint, value.stride())) == dense_strides(shape, order := _order_of(value))
     return formats.get(order) if is_dense and value.device.type in CHANNELS_LAST_DEVICES else None
+
+
+def kept_parts(graph: Graph, effects: Effects) -> list[Node]:
+    """The returned clones of a slice, such as the frames that a video decoder caches.
+
+    Inductor would return the slice itself, which keeps the whole image in memory.
+    """
+
+    def is_part(node: Node) -> bool:
+        is_slice = name_of(node) in ("getitem", "narrow") and is_image(node.args[0]) and not effects.is_fresh(node)
+        return is_slice and None not in effects.memory[node] and shape_of(node) != shape_of(node.args[0])
+
+    clones = filter(_is_plain_clone, graph.output_node().all_input_nodes)
+    return [node for node in clones if is_part(node.args[0]) and not records_gradient(node)]
 
 
 def expected_orders(graph: Graph, results: dict[Node, tuple[int, ...]]) -> dict[Node, tuple[int, ...]]:

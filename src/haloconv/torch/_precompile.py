@@ -4,7 +4,8 @@ It plans each convolution for the arrays that it expects. A wrong guess costs a 
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from haloconv._core import forks
 from haloconv._core.errors import ArgumentError
 from haloconv._core.problem import MAX_ALIGNMENT, Operand, Problem
 from haloconv._core.strides import dense_strides, telling_strides
-from haloconv._planning import planner
+from haloconv._planning import helpers, planner
 from haloconv._planning.transposed_choice import Phased
 from haloconv.torch._nodes import example, hint
 
@@ -75,12 +76,12 @@ def _norm_launches(norm: Norm, image: View, gathered: bool, target: Any) -> Iter
     yield norm_launches.join_moments((1, groups, 1), 1, groups, weight, bias, eps)
 
 
-def _launches(expected: Expected, target: Any) -> Iterator[Launch]:
+def _launches(expected: Expected, problem: Problem | None, target: Any) -> Iterator[Launch]:
     if expected.norm_before:
         yield from _norm_launches(expected.norm_before, expected.views["input"], False, target)
-    if expected.options is None:
+    if problem is None:
         return
-    choice: Any = planner.choose(_backends.load("cuda"), problem_of(expected), target, kernel_from_environment())
+    choice: Any = planner.choose(_backends.load("cuda"), problem, target, kernel_from_environment())
     parts: list[Any] = (
         [choice.regrouping, *(part for _, part in choice.parts)] if isinstance(choice, Phased) else [choice]
     )
@@ -91,11 +92,27 @@ def _launches(expected: Expected, target: Any) -> Iterator[Launch]:
 
 
 @forks.held_off()
+def _start(expected: Expected, run: Callable[[Callable[[], None]], object]) -> None:
+    """PyTorch's settings are read on this thread, wherever `run` does the rest."""
+    device = expected.views["input"].device
+    if device.kind != "cuda" or not all(all(view.shape) for view in expected.views.values()):
+        return
+
+    def job() -> None:
+        with contextlib.suppress(ArgumentError):
+            cuda.start_compiling(launches, device.ordinal)
+
+    with contextlib.suppress(ArgumentError):  # the call itself will raise it
+        launches = _launches(expected, expected.options and problem_of(expected), cuda.target(device.ordinal))
+        run(job)
+
+
 def precompile(convolutions: Iterable[Expected]) -> None:
     """It does not wait for the compiler; a call that needs a kernel does."""
     for each in convolutions:
-        if (device := each.views["input"].device).kind == "cuda" and all(
-            all(view.shape) for view in each.views.values()
-        ):
-            with contextlib.suppress(ArgumentError):  # the call itself will raise it
-                cuda.start_compiling(_launches(each, cuda.target(device.ordinal)), device.ordinal)
+        _start(each, operator.call)
+
+
+def precompile_aside(convolution: Expected) -> None:
+    """Nor does this wait for the planner. It is for Inductor, which also counts on starting further Pythons."""
+    _start(convolution, helpers.submit)

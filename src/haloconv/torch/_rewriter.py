@@ -65,7 +65,8 @@ class Rewriter(Outline):
         hide_orders(self.graph, self.unobserved)
         norms = [node for node, norm in self.lone_norms.items() if self.gathered.get(norm.input) is norm]
         successors = {}
-        for node in sorted([*self.by_result, *self.joins.cats, *norms], key=self.effects.position.__getitem__):
+        replaced = [*self.by_result, *self.joins.cats, *norms, *self.kept_parts]
+        for node in sorted(replaced, key=self.effects.position.__getitem__):
             with self.graph.inserting_before(node):
                 successors[node] = self._successor(node)
         for node, successor in successors.items():
@@ -115,7 +116,13 @@ class Rewriter(Outline):
     def _successor(self, node: Node) -> Node:
         if chain := self.by_result.get(node):
             return self._convolve(chain) if isinstance(chain, Fusion) else self._run_pass(chain)
-        return self._normalised(node) if node in self.lone_norms else self.joins.joined(node)
+        if node in self.kept_parts:
+            return self._copy(node.args[0], self.graph.call_function(torch.empty_like, node.args, node.kwargs))
+        return self._normalised(node) if node in self.lone_norms else self.joins.joined(node, self._copy)
+
+    def _copy(self, source: Node, room: Node) -> Node:
+        self._call(_runtime.COPY_INTO, source, room)
+        return room
 
     def _normalised(self, node: Node) -> Node:
         """By the statistics that came with its input, which leaves Inductor only pointwise work."""

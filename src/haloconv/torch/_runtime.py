@@ -199,6 +199,16 @@ def _flops(shapes: Sequence[Any], text: str, padding: Sequence[int], *_: Any, **
     return conv_flop_count(image, filter, recipe.shape(image, filter), recipe.options.operation == "transposed")
 
 
+# ---- A copy that Inductor makes as it stands: it would drop a `clone`, and widen a `copy_` to the view's whole buffer
+
+
+def _copy_into(source: Any, room: Any) -> None:
+    room.copy_(source)
+
+
+COPY_INTO = define("copy_into", "(Tensor source, Tensor(a!) room) -> ()", _copy_into, lambda *_: None)
+
+
 # ---- A norm over one axis, with the pointwise work around it
 
 
