@@ -135,6 +135,9 @@ def _with_stages(layout: Layout, tiles: int) -> Layout | None:
         stages[i], room = stages[i] + 1, room - sizes[i]
     if config.loader == REWRITING:
         stages[2] = stages[0]
+    # A stage goes back once the next step's products are issued, and for a whole filter that takes most of their time.
+    if config.loader == TMA and steps == 1 < access.taps and stages[0] < min(most[0], 3):
+        return None
     return Layout(access, config._replace(halo_stages=stages[0], filter_stages=stages[1], raw_stages=stages[2]))
 
 

@@ -90,10 +90,14 @@ struct StagedEpilogue {
     }
   }
 
+  template <bool TRANSPOSE>
+  static DEVICE Bits<16> residual_matrices(u32 row) {
+    return Config::HAS_RESIDUAL ? load_matrices<4, TRANSPOSE>(row) : Bits<16>{};
+  }
+
   // These two replace residuals in staging by `result(i, residual)`: a warp's four matrices, or a thread's run.
   template <bool TRANSPOSE, class Result>
-  static DEVICE void stage_matrices(u32 row, Result result) {
-    const auto residual = Config::HAS_RESIDUAL ? load_matrices<4, TRANSPOSE>(row) : Bits<16>{};
+  static DEVICE void stage_matrices(u32 row, Bits<16> residual, Result result) {
     float values[16 / sizeof(Input)];
 #pragma unroll
     for (int i = 0; i < 16 / int(sizeof(Input)); i++) values[i] = result(i, widen<Input>(residual, i));
@@ -114,11 +118,15 @@ struct StagedEpilogue {
     const Problem& p = params.problem;
     const int lane = consumer.thread % 32;
     if constexpr (STORES_MATRICES) {
+      constexpr int APART = 16 * Config::LINE_BYTES;  // the swizzle repeats after 8 lines
+      u32 row = pass.staged(consumer.thread / 32 * 16 + (lane & 8), lane / 16 * 8 + lane % 8);
+      Bits<16> ahead = residual_matrices<true>(row);
 #pragma unroll
-      for (int octet = 0; octet < Config::PASS_PIXELS / 8; octet += 2) {
-        const u32 row = pass.staged(consumer.thread / 32 * 16 + (lane & 8), octet * 8 + lane / 16 * 8 + lane % 8);
+      for (int octet = 0; octet < Config::PASS_PIXELS / 8; octet += 2, row += APART) {
+        const Bits<16> held = ahead;
+        if (octet + 2 < Config::PASS_PIXELS / 8) ahead = residual_matrices<true>(row + APART);
         stage_matrices<true>(
-            row, [&](int i, float residual) { return steps[i / 2 % 2].apply(p, acc[4 * octet + i], residual); });
+            row, held, [&](int i, float residual) { return steps[i / 2 % 2].apply(p, acc[4 * octet + i], residual); });
       }
     } else {
       constexpr int RUN = Config::CHANNELS_LAST_OUTPUT ? 1 : Config::PIECE_ROWS == 8 ? 16 / sizeof(Input) : 2;
@@ -151,7 +159,8 @@ struct StagedEpilogue {
           return steps[i / 4][i % 2].apply(p, acc[first_fragment + fragment][channel / 2 + i], residual);
         };
         if constexpr (STORES_MATRICES) {
-          stage_matrices<false>(pass.staged(channel + lane / 16 * 8, position + lane % 16), result);
+          const u32 row = pass.staged(channel + lane / 16 * 8, position + lane % 16);
+          stage_matrices<false>(row, residual_matrices<false>(row), result);
         } else {
           constexpr int APART = Config::CHANNELS_LAST_OUTPUT ? 1 : 2;
           constexpr int RUN = Config::CHANNELS_LAST_OUTPUT || Config::PIECE_ROWS == 8 ? 2 : 1;

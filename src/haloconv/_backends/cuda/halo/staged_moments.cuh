@@ -5,6 +5,8 @@
 
 struct StagedMoments {
   static constexpr int CHANNELS = 16 * WARPS_PER_CONSUMER;  // of a pass, that one of these covers
+  static constexpr int PAIR_BYTES = 2 * sizeof(Input);
+  Bits<PAIR_BYTES> origins;
   Deviations pair[2];
 
   static DEVICE int rows(const Problem& p, const Piece& piece) {
@@ -14,21 +16,35 @@ struct StagedMoments {
     return lesser(int(p.out_size[X].value) - piece.left, Config::PIECE_PIXELS / Config::PIECE_ROWS);
   }
 
-  // `first` is the warp's first channel in the pass.
+  // `first` is the warp's first channel in the pass. A position outside the image counts as the origin, and adds nothing.
+  template <bool IS_WHOLE>
+  DEVICE void add_octets(const Problem& p, const Pass& pass, int first, int lane) {
+    constexpr int OCTETS = Config::PASS_PIXELS / 8, BATCH = OCTETS % 8 ? OCTETS % 4 ? 2 : 4 : 8;
+    const u32 own = lane / 8 * 2, rows = this->rows(p, pass.piece), columns = this->columns(p, pass.piece);
+    const u32 starts[2] = {pass.staged(first + lane % 8 * 2, own), pass.staged(first + lane % 8 * 2, own + 1)};
+#pragma unroll 1
+    for (int octet = 0; octet < OCTETS; octet += BATCH) {
+      Bits<PAIR_BYTES> held[2 * BATCH];
+#pragma unroll
+      for (int i = 0; i < 2 * BATCH; i++) {  // the swizzle repeats after 8 lines
+        const u32 line = 8 * (octet + i / 2), position = pass.position + line + own + i % 2;
+        const bool exists = position % Config::PIECE_ROWS < rows && position / Config::PIECE_ROWS < columns;
+        held[i] = IS_WHOLE || exists ? load_shared<PAIR_BYTES>(starts[i % 2] + line * Config::LINE_BYTES) : origins;
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * BATCH; i++) pair[i % 2].add(widen<Input>(held[i / 2], i % 2));
+    }
+  }
+
   DEVICE void add(const Problem& p, const Pass& pass, int first, int lane) {
-    auto load = [&](u32 at) { return load_shared<2 * sizeof(Input)>(pass.staged(first + lane % 8 * 2, at)); };
     if (pass.position == 0) {
-      const auto origins = load(0);
+      origins = load_shared<PAIR_BYTES>(pass.staged(first + lane % 8 * 2, 0));
       pair[0] = {widen<Input>(origins, 0)}, pair[1] = {widen<Input>(origins, 1)};
     }
-    const u32 rows = this->rows(p, pass.piece), columns = this->columns(p, pass.piece);
-#pragma unroll 8
-    for (u32 i = 0; i < Config::PASS_PIXELS / 4; i++) {
-      const u32 position = i / 2 * 8 + lane / 8 * 2 + i % 2;
-      const auto values = load(position);
-      if (position % Config::PIECE_ROWS < rows && (pass.position + position) / Config::PIECE_ROWS < columns)
-        pair[0].add(widen<Input>(values, 0)), pair[1].add(widen<Input>(values, 1));
-    }
+    if (rows(p, pass.piece) * columns(p, pass.piece) == Config::PIECE_PIXELS)
+      add_octets<true>(p, pass, first, lane);
+    else
+      add_octets<false>(p, pass, first, lane);
   }
 
   DEVICE void store(const Params& params, const Tile& tile, const Pass& pass, const Consumer& consumer, int first) {

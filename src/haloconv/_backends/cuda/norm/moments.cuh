@@ -13,7 +13,7 @@ struct Deviations {
   }
 
   DEVICE void store(float* moments, i64 index, float count) const {
-    const float shift = sum / count, spread = fmaf(-sum, shift, squares);
+    const float shift = sum * fast_reciprocal(count), spread = fmaf(-sum, shift, squares);
     const float fields[4] = {count, origin + shift, spread < 0 ? 0 : spread, 0};
     store_global<16>(moments + 4 * index, narrow<float>(fields));
   }
