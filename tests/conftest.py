@@ -83,6 +83,7 @@ def fused(monkeypatch):
     `before` and `after` name the arithmetic and the activations that it absorbed.
     """
     from haloconv.torch._nodes import label_of
+    from haloconv.torch._operators import for_each_axis
     from haloconv.torch._rewriter import Rewriter
     from haloconv.torch._steps import Arithmetic
 
@@ -99,7 +100,7 @@ def fused(monkeypatch):
         out, options = arrays["output"], Options(*spelt)
         records.append(
             SimpleNamespace(
-                **options._asdict(),
+                **options._replace(upsample=max(for_each_axis(options.upsample, 1)))._asdict(),
                 before=labels[options.input_activation],
                 after=labels[options.activation],
                 has=set(arrays),

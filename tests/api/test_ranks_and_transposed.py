@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import Case
+from cases import FIRST, Case
 from libraries import assert_equal, each_backend, integers
+from runners import Cpu, Emulator
 
 import haloconv
-from haloconv._planning import transposed_split
+from haloconv._backends import Folding
+from haloconv._core.problem import TransposedAxis
+from haloconv._planning import planner, transposed_runs, transposed_split
 from haloconv._runtime import gradient_calls
 
 
@@ -54,7 +57,7 @@ def test_a_transposed_plan_packs_and_tunes(library, tmp_path, monkeypatch):
     x, w = integers(1, 16, 6).astype(np.float16), integers(16, 8, 4).astype(np.float16)
     input, weight, expected = library.put(x), library.put(w), by_pytorch("conv_transpose1d", x, w, stride=2)
     plan = haloconv.plan(input, weight, stride=2, transposed=True)
-    assert "phases:   2" in plan.explain()
+    assert "parts: " in plan.explain()
     assert_equal(plan(input, plan.pack(weight)), expected)
     assert_equal(haloconv.tune(input, weight, stride=2, transposed=True, kernel="plain")(input, weight), expected)
 
@@ -115,4 +118,36 @@ def test_every_small_geometry_along_one_axis():
 @pytest.mark.parametrize(("taps", "stride"), [(2, 2), (3, 2), (4, 2), (1, 2), (5, 3)])
 def test_no_product_goes_to_an_inserted_zero(taps, stride):
     problem = Case(sizes=(50, 50), taps=(taps, taps), stride=stride, padding=taps - 1, operation="transposed").problem
-    assert sum(part.flops for part, _ in transposed_split.parts(problem) if part.multiplies) <= problem.flops
+    for folding in Folding:
+        assert sum(p.flops for p, _ in transposed_split.parts(problem, folding) if p.multiplies) <= problem.flops
+
+
+@pytest.mark.parametrize("residual", [None, FIRST])
+@pytest.mark.parametrize("stride", [4, 64, 1000])
+def test_launches_do_not_grow_with_the_stride(stride, residual):
+    for runner, most in (Emulator(), 2), (Cpu(), 4):
+        for taps, padding in (2 * stride, 1), (2 * stride + 1, 3), (stride - 1, 1):
+            case = Case(1, 2, 3, (3,), (taps,), stride, padding, residual=residual, operation="transposed")
+            choice = planner.choose(runner.backend, case.problem, runner.target)
+            assert len(choice.parts) <= most
+            if isinstance(runner, Cpu):
+                runner.check(case, choice, ["integers"])
+
+
+def test_every_run_of_phases_writes_its_own_outputs_with_its_own_taps():
+    for size, taps, stride, before, after in itertools.product(
+        (1, 2, 4), range(1, 9), range(1, 6), range(5), (-1, 0, 3)
+    ):
+        if (axis := TransposedAxis(size, taps, stride, 1, before, after)).out_size < 1:
+            continue
+        products = [(i * stride + t - before, i, t) for i in range(size) for t in range(taps)]
+        for folding in Folding:
+            written, found = [], []
+            for run in (*transposed_runs.reached(axis, folding), *transposed_runs.idle(axis, folding)):
+                places = list(itertools.product(range(len(run.outputs)), range(run.phases)))
+                for q, phase in places[run.skips[0] : len(places) - run.skips[1]]:
+                    written.append(run.outputs[q] + phase)
+                    reads = ((q + j - run.axis.pad_before, tap) for j, tap in enumerate(run.taps))
+                    found += [(written[-1], run.inputs[i], t + phase) for i, t in reads if 0 <= i < len(run.inputs)]
+            assert sorted(written) == [*range(axis.out_size)]
+            assert sorted(found) == sorted(each for each in products if 0 <= each[0] < axis.out_size)

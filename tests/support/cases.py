@@ -130,7 +130,7 @@ class Case:
     scale: Layout | None = None  # of [N, C]; SHARED is one [C] for all samples
     shift: Layout | None = None
     input_activation: Any = None
-    upsample: int = 1
+    upsample: Any = 1
     gain: Layout | None = None
     operation: str = "convolution"  # for "filter_gradient", `weight` and `output` lay out their gradients
     output_padding: Any = 0

@@ -9,6 +9,8 @@ from runners import Emulator
 
 from haloconv import _backends
 from haloconv._core.caches import BoundedCache
+from haloconv._core.folding import digit_strides, filter_axes
+from haloconv._core.problem import Operand
 from haloconv._runtime import call_cache
 
 
@@ -18,6 +20,16 @@ def _pointer(address, first, last):
     )
 
 
+def _extents(problem):
+    arrays = dict(problem.arrays)
+    radices = (*(digit.base for digit in problem.digits), problem.groups)
+    for name, axis in filter_axes(problem).items() if problem.digits else ():
+        shape, strides = list(arrays[name].shape), list(arrays[name].strides)
+        shape[axis : axis + 1], strides[axis : axis + 1] = radices, digit_strides(problem, name)
+        arrays[name] = Operand(arrays[name].dtype, shape, strides)
+    return {name: array.extent for name, array in arrays.items()}
+
+
 class _Program:
     def __init__(self, choice):
         self._choice = choice
@@ -25,7 +37,7 @@ class _Program:
     def pack(self, weight, packed, stream):
         choice = self._choice
         pointers = {
-            "weight": _pointer(weight, *choice.problem.weight.extent),
+            "weight": _pointer(weight, *_extents(choice.problem)["weight"]),
             "output": _pointer(packed, 0, choice.packed_bytes),
         }
         emulator.run(choice.pack_launch, choice.spec.target, **pointers)
@@ -33,7 +45,7 @@ class _Program:
     def run(self, addresses, stream):
         """For an ordinary convolution."""
         choice = self._choice
-        extents = {name: array.extent for name, array in choice.problem.arrays.items()}
+        extents = _extents(choice.problem)
         extents |= {"weight": (0, choice.packed_bytes)} if choice.packing else {}
         extents |= {"workspace": (0, choice.workspace_bytes)} if choice.workspace_bytes else {}
         emulator.run(

@@ -42,6 +42,16 @@ FEATURES = {
     | {"taps": (2, 1), "stride": 2, "dilation": 2, "residual": "output", "activation": "relu"},
     "transposed_half": TRANSPOSED | {"stride": 2, "mode": "fp16", "groups": 2, "taps": (3, 2), "sizes": (1, 8)},
     "transposed_1d": TRANSPOSED | {"sizes": (40,), "taps": (5,), "stride": 2, "padding": ((7, 0),), "groups": 2},
+    # Phases as filters: with skips at both ends, in runs of two lengths, with idle ones, and with one channel.
+    "transposed_skips": TRANSPOSED
+    | {"taps": (4, 4), "stride": 2, "bias": FIRST, "residual": LAST, "activation": "relu"},
+    "transposed_patches": TRANSPOSED | {"taps": (2, 2), "stride": 2, "padding": 0, "filters": 64, "bias": FIRST},
+    "transposed_vocoder": TRANSPOSED
+    | {"sizes": (21,), "taps": (16,), "stride": 8, "padding": 4, "bias": Layout(step=2), "residual": "output"},
+    "transposed_runs": TRANSPOSED | {"sizes": (3, 5), "taps": (2, 8), "stride": (2, 5), "groups": 2, "gain": FIRST},
+    "transposed_idle_runs": TRANSPOSED
+    | {"sizes": (9,), "taps": (3,), "stride": 7, "output_padding": 5, "residual": "output", "bias": FIRST},
+    "transposed_overlap_add": TRANSPOSED | {"sizes": (9,), "taps": (128,), "stride": 32, "padding": 0, "filters": 1},
     "transposed_3d": TRANSPOSED | {"sizes": (2, 3, 8), "taps": (2, 3, 3), "stride": (2, 1, 1), "padding": (0, 1, 1)},
     # Padding modes, the last at the widest that they allow.
     "reflect": {"padding": (1, 2), "padding_mode": "reflect"},
@@ -67,6 +77,8 @@ FEATURES = {
     "prologue_many_small_images": {"scale": FIRST, "shift": FIRST, "batch": 19, "sizes": (2, 3)},
     "prologue_padding_modes": {"scale": SHARED, "shift": FIRST, "padding_mode": ("reflect", "circular")},
     "upsample": {"upsample": 2, "bias": FIRST},
+    "upsample_rows": {"upsample": (2, 1), "padding_mode": "replicate"},
+    "upsample_frames": {"upsample": (1, 2, 2), "sizes": (3, 4, 8), "taps": (3, 3, 3)},
     "upsample_pointwise": {"upsample": 2, "taps": (1, 1), "padding": 0, "sizes": (5, 8)},
     "upsample_everything": {"upsample": 2, "sizes": (5, 8), "input_activation": "relu6", "activation": "relu"}
     | dict.fromkeys(("scale", "shift", "gain", "bias", "residual"), FIRST),

@@ -32,6 +32,9 @@ def _axis(random, longest, operation, pointwise):
     mode = random.choice(["zeros", "zeros", *PADDING_MODES]) if operation == "convolution" else "zeros"
     padding, window = (random.randint(0, 3), random.randint(0, 3)), (taps - 1) * dilation + 1
     if operation == "transposed":
+        if dilation == 1 and random.randint(0, 1):  # all phases have as many taps
+            stride = random.choice([2, 4] if longest > 10 else [2])
+            taps = window = stride * random.randint(1, 2)
         size = max(size, 2 + (sum(padding) - window) // stride)
         return size, taps, stride, padding, dilation, mode, random.randint(0, max(stride, dilation) - 1)
     least = max(window - sum(padding), max(padding) + 1 if mode != "zeros" else 1)
@@ -53,7 +56,7 @@ def _fusions(random, case, usual):
         "scale": maybe(2, SHARED),
         "shift": maybe(2, SHARED),
         "input_activation": random.choice(ACTIVATIONS),
-        "upsample": random.choice([1, 1, 2]) if case.operation == "convolution" else 1,
+        "upsample": random.choice([1, 1, 2, (1, 2, 2)[: len(case.sizes)]]) if case.operation == "convolution" else 1,
         "gain": maybe(1),
     }
     return epilogue | (prologue if random.randint(0, 2) == 2 else {})

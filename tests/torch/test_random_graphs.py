@@ -16,6 +16,8 @@ CONVOLUTIONS = [
     "F.conv2d(F.pad({a}, (1, 1, 1, 1), 'reflect'), frozen)",
     "F.conv2d({a}, frozen, padding='same')",
     "F.conv2d(F.interpolate({a}, scale_factor=2), frozen, stride=2, padding=1)",
+    "F.conv2d(F.interpolate({a}, scale_factor=(1, 2)), frozen, stride=(1, 2), padding=1)",
+    "F.pixel_shuffle(F.conv2d({a}, frozen.repeat(16, 1, 1, 1), padding=1), 2).relu()[:, 5:9, 1::2, ::2]",
     "F.conv_transpose2d({a}, w, padding=1)",
     "F.conv2d(torch.cat([{a}, {b}], 1), frozen.repeat(1, 2, 1, 1), padding=1)",
     "F.conv2d(torch.cat([{b}, x, {a}], 1).chunk(3, 1)[2], frozen, padding=1)",

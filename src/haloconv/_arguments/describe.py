@@ -17,12 +17,12 @@ from haloconv._arguments.options import (
 )
 from haloconv._arrays import Library, View
 from haloconv._core.errors import ArgumentError, one_of
+from haloconv._core.folding import shuffled
 from haloconv._core.pointwise import Pointwise
 from haloconv._core.problem import (
     ITEM_BYTES,
     MAX_ALIGNMENT,
     PRECISIONS,
-    Axis,
     DType,
     FilterGradient,
     Operand,
@@ -34,7 +34,6 @@ from haloconv._core.problem import (
 from haloconv._core.strides import dense_strides, overlaps_itself, telling_strides
 
 MAX_RESULT_BYTES = 2**57  # all that any processor can address; for less, running out of memory is the error
-MAX_PHASES = 2**16  # of a transposed convolution. Each is planned and launched by itself, and so many plan in seconds.
 
 
 _ARGUMENTS = {"output": "out", "scale": "prologue.scale", "shift": "prologue.shift"}
@@ -53,7 +52,7 @@ def _reorder(view: View, axes: tuple[int, ...]) -> View:
     return view.permuted(axes)
 
 
-def _operand(view: View) -> Operand:
+def operand_of(view: View) -> Operand:
     strides = telling_strides(view.shape, view.strides)
     return Operand(cast(DType, view.dtype), view.shape, strides, view.alignment)
 
@@ -111,20 +110,9 @@ def _checked_filters(input: View, weight: View, views: Mapping[str, View], group
             f"input has {input.shape[1]} channels in layout={options.layout!r}, but weight takes {channels}"
             + (f" {how}" if transposed else f": {part} {how}, times groups={groups}")
         )
-    if "bias" in views and views["bias"].shape != (filters,):
+    if "bias" in views and views["bias"].shape not in ((filters,), (filters // options.shuffle**options.rank,)):
         raise ArgumentError(f"bias has shape {views['bias'].shape}, but weight has {filters} output channels")
     return filters
-
-
-def _check_phases(axes: tuple[Axis, ...], has_residual: bool, options: Options) -> None:
-    """The phases that no tap reaches share one launch, unless there is a residual."""
-    phases = math.prod(min(axis.stride, max(axis.taps, axis.out_size * has_residual)) for axis in axes)
-    if phases > MAX_PHASES:
-        cause = "a residual" if has_residual else f"{tuple(axis.taps for axis in axes)} taps"
-        raise ArgumentError(
-            f"stride={options.stride!r} with {cause} makes {phases} phases, "
-            f"but a transposed convolution may have at most {MAX_PHASES}"
-        )
 
 
 def _broadcast(name: str, view: View, shape: tuple[int, ...]) -> View:
@@ -139,10 +127,10 @@ def _channel_operand(name: str, view: View, shape: tuple[int, ...], rank: int) -
     if name in ("scale", "shift") and view.shape not in (shape[1:], (1, shape[1]), shape):
         raise ArgumentError(f"{argument_of(name)} has shape {view.shape}, but input needs {shape[1:]} or {shape}")
     if not name.startswith(("before", "after")):
-        return _operand(_broadcast(name, view, shape))
+        return operand_of(_broadcast(name, view, shape))
     samples_and_channels = shape if len(shape) == 2 else (1, *shape)
     image = _broadcast(name, view, samples_and_channels + (1,) * rank)
-    return _operand(dataclasses.replace(view, shape=shape, strides=image.strides[2 - len(shape) : 2]))
+    return operand_of(dataclasses.replace(view, shape=shape, strides=image.strides[2 - len(shape) : 2]))
 
 
 def _precision(value: object, input: View, weight: View) -> Precision:
@@ -175,10 +163,8 @@ def describe(library: Library, views: Mapping[str, View], options: Options) -> t
     input, weight = _reorder(views["input"], in_image), _reorder(views["weight"], in_filter)
     filters = _checked_filters(input, weight, views, groups, options)
     axes = spatial_axes(options, input.shape[2:], weight.shape[2:])
-    if options.operation == "transposed":
-        _check_phases(axes, "residual" in views, options)
 
-    shape = (input.shape[0], filters, *(axis.out_size for axis in axes))
+    shape = (input.shape[0], filters // options.shuffle**options.rank, *(a.out_size * options.shuffle for a in axes))
     if math.prod(shape) * ITEM_BYTES[input.dtype] > MAX_RESULT_BYTES and "output" not in views:
         raise ArgumentError(
             f"input of shape {views['input'].shape} with padding={options.padding!r}, stride={options.stride!r} and "
@@ -198,7 +184,7 @@ def describe(library: Library, views: Mapping[str, View], options: Options) -> t
                 f"{argument_of(name)} has shape {views[name].shape}, but the result has shape {result.shape}"
             )
     result = views.get("output", result)
-    output = _operand(_reorder(result, in_image))
+    output = operand_of(_reorder(result, in_image))
     if not result.writable:
         raise ArgumentError(f"out is a read-only {library.name} array")
     if "output" in views and output.size and overlaps_itself(output):
@@ -206,16 +192,18 @@ def describe(library: Library, views: Mapping[str, View], options: Options) -> t
 
     prologue, epilogue = fusion.prologue(views, options.input_activation), fusion.epilogue(views, options.activation)
     operands = {
-        name: _channel_operand(name, views[name], channels, options.rank)
-        for program, channels in ((epilogue, (filters,)), (prologue, input.shape[:2]))
-        for name in (program.channel_operands if program else ())
+        name: _channel_operand(name, views[name], input.shape[:2], options.rank)
+        for name in (prologue.channel_operands if prologue else ())
     }
+    for name in epilogue.channel_operands if epilogue else ():
+        channels = shape[1] if math.prod(views[name].shape) == shape[1] else filters
+        operands[name] = _channel_operand(name, views[name], (channels,), options.rank)
     if "residual" in views:
-        operands["residual"] = _operand(_reorder(views["residual"], in_image))
+        operands["residual"] = operand_of(_reorder(views["residual"], in_image))
     problem = (Transposed if options.operation == "transposed" else Problem)(
         axes=axes,
-        input=_operand(input),
-        weight=_operand(weight),
+        input=operand_of(input),
+        weight=operand_of(weight),
         output=output,
         groups=groups,
         precision=_precision(options.precision, input, weight),
@@ -225,4 +213,4 @@ def describe(library: Library, views: Mapping[str, View], options: Options) -> t
         batch_invariant=bool(options.batch_invariant),
         wants_moments=options.wants_moments,
     )
-    return problem, result
+    return shuffled(problem, options.shuffle) if options.shuffle > 1 else problem, result

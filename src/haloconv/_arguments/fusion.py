@@ -27,13 +27,13 @@ class Prologue:
         scale: A float32 array of shape `[C]` or `[N, C]`, of the input's library and on its device.
         shift: The same.
         activation: As for `conv2d`.
-        upsample: 1, or 2 to repeat each pixel along every spatial axis. No upsampled array is made.
+        upsample: 1, or 2 to repeat each pixel; or one of those for each spatial axis. No upsampled array is made.
     """
 
     scale: Any = None
     shift: Any = None
     activation: str | tuple[str, float] | None = None
-    upsample: int = 1
+    upsample: int | tuple[int, ...] = 1
 
 
 def activation_of(value: Any, argument: str = "activation") -> Activation:

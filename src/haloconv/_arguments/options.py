@@ -42,6 +42,7 @@ class Options(NamedTuple):
     output_padding: Any = 0
     upsample: Any = 1
     input_activation: Any = None
+    shuffle: int = 1  # the factor of a pixel shuffle, which the residual and any operand of its shape follow
     wants_moments: bool = False
 
 
@@ -103,8 +104,6 @@ def _transposed_axes(
 ) -> tuple[Axis, ...]:
     if options.padding_mode != "zeros":
         raise ArgumentError(f"padding_mode={options.padding_mode!r}, but a transposed convolution takes only 'zeros'")
-    if options.upsample != 1:
-        raise ArgumentError(f"prologue.upsample={options.upsample!r}, but a transposed convolution takes only 1")
     if isinstance(options.padding, str):
         raise ArgumentError(f"padding={options.padding!r}, but a transposed convolution takes only numbers")
     paddings, given = _paddings(options.padding, sizes, list(taps), strides), options.output_padding
@@ -127,10 +126,13 @@ def _transposed_axes(
 
 
 def spatial_axes(options: Options, sizes: tuple[int, ...], taps: tuple[int, ...]) -> tuple[Axis, ...]:
-    rank, upsample = options.rank, integer("prologue.upsample", options.upsample, 1)
-    if upsample > 2:
-        raise ArgumentError(f"prologue.upsample={upsample} must be 1 or 2")
-    sizes = tuple(size * upsample for size in sizes)
+    rank, factors = options.rank, _integers("prologue.upsample", options.upsample, options.rank)
+    if max(factors) > (1 if options.operation == "transposed" else 2):
+        limit = (
+            ", but a transposed convolution takes only 1" if options.operation == "transposed" else " must be 1 or 2"
+        )
+        raise ArgumentError(f"prologue.upsample={options.upsample!r}{limit}")
+    sizes = tuple(map(operator.mul, sizes, factors))
     strides, dilations = _integers("stride", options.stride, rank), _integers("dilation", options.dilation, rank)
     windows = [(count - 1) * dilation + 1 for count, dilation in zip(taps, dilations, strict=True)]
     if options.operation == "transposed":
@@ -150,7 +152,7 @@ def spatial_axes(options: Options, sizes: tuple[int, ...], taps: tuple[int, ...]
             dilations[i],
             *paddings[i],
             modes[i] if any(paddings[i]) else "zeros",
-            upsample,
+            factors[i],
         )
         for i in range(rank)
     )

@@ -1,6 +1,7 @@
 """The contract between the planner and a back end. Back ends are imported on first use, and never import each other."""
 
 import ctypes
+import enum
 import importlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, cast
@@ -13,6 +14,14 @@ MOST_WORKSPACE = 32 * 2**20  # bytes: what the library promises to take at most,
 
 # By the names of `Problem.arrays`; and "workspace" and "moments", where a choice has them.
 Addresses = dict[str, int]
+
+
+class Folding(enum.IntEnum):
+    """Which problems with `digits` a back end takes."""
+
+    NONE = 0
+    WHOLE = 1
+    WITH_SKIPS = 2
 
 
 class Search(NamedTuple):
@@ -78,6 +87,7 @@ class Backend(Hashable, Protocol):
 
     KERNELS: Sequence[str]  # its families; "plain" is the baseline, and is used only when asked for
     MOST_SPECS: int  # for one layer; 0 if its choices have none
+    FOLDING: Folding
 
     def target(self, ordinal: int) -> Any:
         """A frozen description of a device; its str() is for people."""

@@ -17,14 +17,15 @@ _FARTHEST_PIXELS = 16  # times as far apart as in a dense image. Beyond that, th
 
 
 def _erased(array: Operand) -> Operand:
-    shape, strides = array.shape, array.strides
+    shape, strides, folds = array.shape, array.strides, (0,) * len(array.folds)
     if len(shape) <= 2:
-        return Operand(array.dtype, (0, shape[-1])[-len(shape) :], (0,) * len(shape))
+        return Operand(array.dtype, (0, shape[-1])[-len(shape) :], (0,) * len(shape), folds=folds)
     is_last, rank = strides[1] == 1, len(shape) - 2
     dense = shape[1] if is_last else 1
     pixel = max(min(strides[-1], _FARTHEST_PIXELS * dense), -dense) if shape[-1] > 1 else dense
     has_gaps = rank > 1 and joined(array, range(2, len(shape))) is None
-    return Operand(array.dtype, (0, shape[1], *[0] * rank), (0, int(is_last), *[int(has_gaps)] * (rank - 1), pixel))
+    facts = (0, int(is_last), *[int(has_gaps)] * (rank - 1), pixel)
+    return Operand(array.dtype, (0, shape[1], *[0] * rank), facts, folds=folds)
 
 
 @functools.lru_cache(maxsize=128)
@@ -59,7 +60,7 @@ def sized(layer: Problem, batch: int, sizes: Sequence[int], aligned: bool = True
         plane = abs(strides[0]) * sizes[0]
         strides[:0] = (plane, 1) if is_last else (plane * shape[1], max(plane, 2))
         alignment = MAX_ALIGNMENT if aligned else erased.item_bytes
-        return Operand(erased.dtype, shape, telling_strides(shape, strides), alignment)
+        return Operand(erased.dtype, shape, telling_strides(shape, strides), alignment, erased.folds)
 
     out_sizes = [axis.out_size for axis in axes]
     images = {name: image(each, sizes if name == "input" else out_sizes) for name, each in layer.images.items()}

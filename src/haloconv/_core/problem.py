@@ -8,7 +8,7 @@ import ctypes
 import math
 import sys
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from haloconv._core.caches import cached
 from haloconv._core.pointwise import Pointwise
@@ -84,6 +84,7 @@ class Operand:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     alignment: int = MAX_ALIGNMENT  # bytes, of element zero
+    folds: tuple[int, ...] = ()  # where its filters are unevenly spaced, the strides of their later digits and groups
 
     @property
     def item_bytes(self) -> int:
@@ -98,6 +99,14 @@ class Operand:
         """The bytes that the array spans, as a half-open range around element zero."""
         reaches = [(size - 1) * stride * self.item_bytes for size, stride in zip(self.shape, self.strides, strict=True)]
         return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.item_bytes
+
+
+class Digit(NamedTuple):
+    """Of a filter's number within its group. See `folding.py`."""
+
+    base: int
+    axis: int = 0  # whose phases it counts, with -1 for the last; 0 if it counts output channels
+    skips: tuple[int, int] = (0, 0)  # the phases that the axis's first position lacks, and its last
 
 
 class Operands(dict[str, Operand]):
@@ -136,8 +145,8 @@ class Problem:
     wants_moments: bool = False  # a normalisation follows, so a kernel that can gather the output's moments should
     # For the problems that others are restated as, by `transposed_split.py` and `FilterGradient.as_convolution`:
     multiplies: bool = True  # if not, every sum is zero, and input and weight only stand in
-    weight_gap: int = 0  # elements by which each group's filters start later than their stride says
-    input_gap: int = 0  # the same for its input channels; only the CPU back end takes one
+    digits: tuple[Digit, ...] = ()  # from the fastest, where some filters are phases
+    input_gap: int = 0  # elements by which each group's channels start later than their stride says; for the CPU alone
 
     def __hash__(self) -> int:
         return self._hash
@@ -170,6 +179,10 @@ class Problem:
     def has_sample_operands(self) -> bool:
         """Whether the prologue differs from one sample to the next."""
         return any(self.operands[name].strides[0] for name in self.prologue.operands) if self.prologue else False
+
+    @property
+    def has_skips(self) -> bool:
+        return any(any(digit.skips) for digit in self.digits)
 
     @property
     def upsamples(self) -> bool:

@@ -101,6 +101,6 @@ def widest_run(operand: Operand, axis: int, most: int = 8, length: int | None = 
     if operand.strides[axis] != 1:
         return 1
     bits = most | operand.alignment // operand.item_bytes | (length or operand.shape[axis])
-    for stride in operand.strides[:axis] + operand.strides[axis + 1 :]:
+    for stride in operand.strides[:axis] + operand.strides[axis + 1 :] + operand.folds:
         bits |= stride
     return bits & -bits

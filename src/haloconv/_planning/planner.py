@@ -10,10 +10,11 @@ from haloconv._backends import Backend, Choice, Program, Search
 from haloconv._core.errors import ArgumentError, one_of
 from haloconv._core.layers import Layer, layer_of
 from haloconv._core.problem import MAX_ALIGNMENT, Operand, Problem, Transposed
+from haloconv._core.strides import dense_strides
 from haloconv._planning import transposed_choice, transposed_split, tuning_file
 from haloconv._planning.idle_taps import Trimmed, without_idle_taps
 from haloconv._planning.shortlist import shortlist
-from haloconv._planning.transposed_choice import Phased, PhasedProgram
+from haloconv._planning.transposed_choice import Phased, PhasedProgram, Way
 
 MOST_TUNED = 16  # candidates that the tuner measures
 _NO_TILE = "none of its tiles fits the device's shared memory and registers"
@@ -28,18 +29,9 @@ def _bare(problem: Problem) -> Layer:
         input.dtype, shape, (0, input.strides[1], *[0] * (len(shape) - 3), shape[1] if input.strides[1] else 1)
     )
     weight = replace(layer.weight, alignment=MAX_ALIGNMENT)
-    return Layer(
-        Problem(
-            layer.axes,
-            input,
-            weight,
-            output,
-            layer.groups,
-            layer.precision,
-            batch_invariant=True,
-            weight_gap=layer.weight_gap,
-        )
-    )
+    if layer.digits:  # their order follows the output's layout
+        weight = Operand(weight.dtype, weight.shape, dense_strides(weight.shape, range(len(weight.shape))))
+    return Layer(Problem(layer.axes, input, weight, output, layer.groups, layer.precision, batch_invariant=True))
 
 
 def families_of(backend: Backend, given: Problem, problem: Problem, target: Any, kernel: str | None) -> tuple[str, ...]:
@@ -60,14 +52,31 @@ def _searched(backend: Backend, problem: Problem, target: Any, families: Iterabl
     return sorted(choices, key=_seconds)
 
 
-def why_not(backend: Backend, kernel: str, problem: Problem, target: Any) -> str | None:
-    parts = [part.problem for part in transposed_split.parts(problem)] if isinstance(problem, Transposed) else [problem]
-    for part in (backend.restated(part, target) for part in parts if part.multiplies):
+def _why_not_parts(backend: Backend, kernel: str, parts: Iterable[Problem], target: Any) -> str | None:
+    for part in (backend.restated(part, target) for part in dict.fromkeys(parts) if part.multiplies):
         if reason := backend.why_not(kernel, part, target):
             return reason
         if not any(backend.candidates(kernel, part, target, Search(wide=False))):
             return _NO_TILE
     return None
+
+
+def _ways(backend: Backend, problem: Transposed, target: Any, kernel: str | None, every: bool) -> list[Way]:
+    """Those that the family can run; or if none, all."""
+    ways = transposed_choice.ways(backend, problem, target, every or kernel is not None)
+    if kernel and kernel in backend.KERNELS:
+        suit = [way for way in ways if not _why_not_parts(backend, kernel, (part for part, _ in way[0]), target)]
+        ways = suit or ways
+    if problem.batch_invariant:  # two ways may differ in their family, so the estimates must have no say
+        return ways[-1:] if problem.in_channels == problem.out_channels == 1 < problem.groups else ways[:1]
+    return ways
+
+
+def why_not(backend: Backend, kernel: str, problem: Problem, target: Any) -> str | None:
+    if not isinstance(problem, Transposed):
+        return _why_not_parts(backend, kernel, [problem], target)
+    parts, _ = _ways(backend, problem, target, kernel, True)[0]
+    return _why_not_parts(backend, kernel, (part.problem for part in parts), target)
 
 
 def _trimmed(backend: Backend, problem: Problem, target: Any, kernel: str | None) -> transposed_split.Part | None:
@@ -83,7 +92,7 @@ def ranked(backend: Backend, problem: Problem, target: Any, kernel: str | None =
         # Candidate i takes each part's i-th best.
         rank = functools.cache(lambda part: _ranked_whole(backend, part, target, kernel if part.multiplies else None))
         choices: list[Choice] = []
-        for parts, regrouping in transposed_choice.ways(backend, problem, target):
+        for parts, regrouping in _ways(backend, problem, target, kernel, True):
             for i in range(min(max(len(rank(part.problem)) for part in parts), MOST_TUNED)):
                 choices.append(Phased(problem, tuple((p, rank(p.problem)[: i + 1][-1]) for p in parts), regrouping))
         return sorted(choices, key=_seconds)
@@ -140,25 +149,29 @@ def _best_phased(
     stored = winner.get("settings", {})
     best = functools.cache(lambda part: _best(backend, part, target, kernel if part.multiplies else None, None, {}))
 
-    def choice_for(i: int, part: Problem) -> Any:
-        own = stored.get(f"phase{i}")
-        if not isinstance(own, dict):
+    def is_stored(parts: list[transposed_split.Part]) -> bool:
+        return len(parts) == sum(isinstance(each, dict) for each in stored.values())
+
+    def choice_for(parts: list[transposed_split.Part], i: int) -> Any:
+        own, part = stored.get(f"phase{i}"), parts[i].problem
+        if not (isinstance(own, dict) and is_stored(parts)):
             return best(part)
         tuned = {"kernel": own.get("kernel"), "settings": own}
         return _best(backend, part, target, kernel if part.multiplies else None, None, tuned)
 
-    def rank(way: transposed_choice.Way) -> tuple[bool, float]:
-        """The phase with the most taps stands for all, so that only the better way's others are planned."""
+    def rank(way: Way) -> tuple[bool, float]:
+        """The largest part stands for all, so that only the best way's others are planned."""
         parts, regrouping = way
-        i = max(range(len(parts)), key=lambda i: parts[i].problem.taps * parts[i].problem.multiplies)
-        seconds = len(parts) * choice_for(i, parts[i].problem).seconds
-        return stored.get("regrouped") != bool(regrouping), seconds + (regrouping.seconds if regrouping else 0)
+        work = [part.problem.flops * part.problem.multiplies + 1 for part in parts]
+        seconds = choice_for(parts, work.index(max(work))).seconds * (len(parts) + sum(work) / max(work)) / 2
+        was_fastest = is_stored(parts) and stored.get("regrouped", False) == bool(regrouping)
+        return not was_fastest, seconds + (regrouping.seconds if regrouping else 0)
 
-    ways = transposed_choice.ways(backend, problem, target)
+    ways = _ways(backend, problem, target, kernel, bool(stored) or packing is not None)
     if not (ways := [way for way in ways if packing is None or Phased(problem, (), way[1]).packing == packing]):
         return None
     parts, regrouping = min(ways, key=rank) if len(ways) > 1 else ways[0]
-    return Phased(problem, tuple((part, choice_for(i, part.problem)) for i, part in enumerate(parts)), regrouping)
+    return Phased(problem, tuple((part, choice_for(parts, i)) for i, part in enumerate(parts)), regrouping)
 
 
 def choose(

@@ -1,35 +1,68 @@
 """The choice and the program of a transposed convolution, which are those of its parts, one after another."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from haloconv._backends import Addresses, Backend, Choice, Program, workspace_offset
+from haloconv._backends import Addresses, Backend, Choice, Folding, Program, workspace_offset
 from haloconv._core.errors import ArgumentError
 from haloconv._core.problem import Problem, Transposed
+from haloconv._planning.transposed_runs import folds
 from haloconv._planning.transposed_split import Part, on_regrouped_filter, parts, regrouped_tap_bytes, whole_filter
 
-_MOST_KINDS = 1024  # of phase. Each is a layer of its own to plan, and only a dilation makes more than a few dozen.
+_MOST_PARTS = 2**16  # each is planned and launched by itself, and so many plan in seconds
+_MOST_KINDS = 1024  # of part. Each is a layer of its own to plan, and only a dilation makes more than a few dozen.
+_MOST_FILTERS = 2**30  # of a folded problem, as kernels count them in 32 bits
+_FEW_PARTS = 64  # with more, one for each phase never wins
 _MOST_REGROUPED_TAPS = 1024  # listing their places takes time for each, and no back end regroups so many
 
 Way = tuple[list[Part], Choice | None]
 
 
-def ways(backend: Backend, problem: Transposed, target: Any) -> list[Way]:
-    """The parts on the caller's filter; and perhaps on a regrouped one, with the choice that writes that."""
-    split = list(parts(problem))
-    if (kinds := len({part.problem for part in split})) > _MOST_KINDS:
-        strides, dilations = zip(*((axis.stride, axis.dilation) for axis in problem.axes), strict=True)
+def _lone_phases(problem: Transposed, folding: Folding) -> int:
+    """Those that no tap reaches share one launch, unless there is a residual."""
+    axes = (axis for axis in problem.axes if not folds(axis, folding))
+    return math.prod(min(axis.stride, max(axis.taps, axis.out_size * bool(problem.residual))) for axis in axes)
+
+
+def _split(problem: Transposed, folding: Folding) -> list[Part]:
+    strides, dilations = zip(*((axis.stride, axis.dilation) for axis in problem.axes), strict=True)
+    given = f"stride={strides} and dilation={dilations}"
+    if (phases := _lone_phases(problem, folding)) > _MOST_PARTS:
+        cause = "a residual" if problem.residual else f"{problem.weight.shape[2:]} taps"
         raise ArgumentError(
-            f"stride={strides} and dilation={dilations} make {kinds} phases that differ in shape, "
+            f"{given} with {cause} make {phases} phases that run one by one, "
+            f"but a transposed convolution may have at most {_MOST_PARTS}"
+        )
+    split = list(parts(problem, folding))
+    if (kinds := len({part.problem for part in split})) > _MOST_KINDS:
+        raise ArgumentError(
+            f"{given} make {kinds} phases that differ in shape, "
             f"but a transposed convolution may have at most {_MOST_KINDS}"
         )
+    return split
+
+
+def ways(backend: Backend, problem: Transposed, target: Any, every: bool) -> list[Way]:
+    """From the fewest parts. One may be on a regrouped filter, with the choice that writes that.
+
+    Unless `every` way is wanted, phases run one by one only where that costs no launch, or keeps a layer depthwise.
+    """
+    filters = problem.output.shape[1] * math.prod(min(axis.stride, axis.out_size) for axis in problem.axes)
+    most = backend.FOLDING if filters <= _MOST_FILTERS else Folding.NONE
+    splits: list[list[Part]] = []
+    for folding in map(Folding, range(most, -1, -1)):
+        is_likely = (every or problem.groups > 1) and _lone_phases(problem, folding) <= _FEW_PARTS
+        if (folding or is_likely or not splits) and (split := _split(problem, folding)) not in splits:
+            splits.append(split)
+    found: list[Way] = [(split, None) for split in splits]
     # Another filter may mean another family, so with `batch_invariant` the estimates must have no say.
-    several = sum(part.problem.multiplies for part in split) > 1 and not problem.batch_invariant
-    may_regroup = several and problem.taps <= _MOST_REGROUPED_TAPS
+    several = sum(part.problem.multiplies for part in splits[-1]) > 1 and not problem.batch_invariant
+    may_regroup = several and problem.taps <= _MOST_REGROUPED_TAPS and not any(p.problem.digits for p in splits[-1])
     if may_regroup and (regrouping := backend.regrouping(*whole_filter(problem), target)):
-        return [(split, None), (list(on_regrouped_filter(problem, split)), regrouping)]
-    return [(split, None)]
+        found.append((list(on_regrouped_filter(problem, splits[-1])), regrouping))
+    return found
 
 
 @dataclass(frozen=True)
@@ -80,9 +113,9 @@ class Phased:
         return {"regrouped": self.regrouping is not None, **each}
 
     def explain(self) -> dict[str, str]:
-        lines = self.longest.explain() | {"phases": f"{len(self.parts)}; the lines above are the longest's"}
+        lines = self.longest.explain() | {"parts": f"{len(self.parts)}; the lines above are the longest's"}
         packs = any(choice.packing for _, choice in self.parts)
-        return lines | ({"filter": "packed by each phase, on every call"} if packs else {})
+        return lines | ({"filter": "packed by each part, on every call"} if packs else {})
 
 
 class PhasedProgram:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from haloconv import _backends
-from haloconv._arguments.describe import argument_of, describe
+from haloconv._arguments.describe import argument_of, describe, operand_of
 from haloconv._arguments.options import KERNEL_VARIABLE, Options, kernel_from_environment, with_layouts
 from haloconv._arrays import Device, Library, View, common_library, library_of
 from haloconv._backends import Addresses
 from haloconv._core import forks
 from haloconv._core.caches import cached
 from haloconv._core.errors import ArgumentError, one_of
-from haloconv._core.problem import MAX_ALIGNMENT
+from haloconv._core.problem import MAX_ALIGNMENT, Operand
 from haloconv._core.strides import overlap
 from haloconv._planning import planner
 
@@ -144,7 +144,7 @@ class Call:
     def snapshot(self, view: View, source: int, allocator: Callable[[int], Allocate]) -> PackedFilter:
         """Of the filter at that address, in the format that this call reads."""
         if self.choice.packing is None:
-            first, last = self.problem.weight.extent
+            first, last = self._arrays["weight"].extent
             owner, address = allocator(last - first + MAX_ALIGNMENT)()
             address += -first + (source + first - address) % MAX_ALIGNMENT  # the same alignment, so the same kernel
             self.backend.copy(address + first, source + first, last - first, self.device.ordinal, self.stream())
@@ -161,8 +161,13 @@ class Call:
             self.backend.synchronize(self.device.ordinal)
 
     @cached
+    def _arrays(self) -> dict[str, Operand]:
+        """As the caller has them, which a problem with a pixel shuffle does not."""
+        return {name: operand_of(self.views.get(name, self.result)) for name in self.problem.arrays}
+
+    @cached
     def _extents(self) -> dict[str, tuple[int, int]]:
-        return {name: array.extent for name, array in self.problem.arrays.items()}
+        return {name: array.extent for name, array in self._arrays.items()}
 
     def _check_out(self, addresses: Addresses, arrays: Arrays) -> None:
         out, (first, last) = addresses["output"], self._extents["output"]
@@ -170,7 +175,7 @@ class Call:
             address = addresses[name]
             if name == "output" or address + end <= out + first or out + last <= address + start:
                 continue
-            array, output = self.problem.arrays[name], self.problem.output
+            array, output = self._arrays[name], self._arrays["output"]
             in_place = name == "residual" and address == out and array.strides == output.strides
             if not in_place and type(arrays[name]) is not PackedFilter and overlap(array, address, output, out):
                 raise ArgumentError(f"out overlaps {argument_of(name)}; it may share memory only by being the residual")

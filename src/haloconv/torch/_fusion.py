@@ -1,10 +1,10 @@
 """Finds the nodes that each convolution can absorb.
 
-    GroupNorm -> pointwise work and upsampling -> pad -> CONVOLUTION -> pointwise work
+    GroupNorm -> pointwise work and upsampling -> pad -> CONVOLUTION -> pointwise work and a pixel shuffle
 
 Pointwise work is arithmetic, activations, BatchNorm and copies. It may branch, as `x * sigmoid(x)` does, but one image
 enters it and one leaves, so nothing else needs the values that are no longer stored. The fused convolution runs where
-the last node was. A transposed one takes neither upsampling nor a pad.
+the last node was. A transposed one takes no upsampling, pad or shuffle.
 """
 
 import math
@@ -21,9 +21,21 @@ from haloconv.torch._chains import MOST_NODES, TOO_LATE, TOO_LONG, Chains, End, 
 from haloconv.torch._nodes import example, is_image, label_of, pin_settings, records_gradient, shape_of
 from haloconv.torch._operators import padded
 from haloconv.torch._programs import Program, Source, varies_along
-from haloconv.torch._steps import Arithmetic, BatchNorm, Convolution, Copy, GroupNorm, Pad, Reduction, Step, Upsample
+from haloconv.torch._steps import (
+    Arithmetic,
+    BatchNorm,
+    Convolution,
+    Copy,
+    GroupNorm,
+    Pad,
+    Reduction,
+    Shuffle,
+    Step,
+    Upsample,
+)
 
 _LARGE_FILTER = 2**22  # weights
+_FEWEST_SHUFFLED = 16  # channels. A task on the CPU has the filters of one phase, and copies its input for them.
 
 
 @dataclass(frozen=True)
@@ -36,7 +48,8 @@ class Fusion:
     before: tuple[Node, ...] = ()  # in the graph's order, as is `after`
     after: tuple[Node, ...] = ()
     group_norm: GroupNorm | None = None  # of the input
-    upsample: int = 1
+    upsample: tuple[int, ...] = ()
+    shuffle: int = 1
     pad: Pad | None = None
     is_alone: bool = False  # it then runs as the differentiable operator
     ends: tuple[str, ...] = ()  # why it absorbs no more
@@ -77,7 +90,8 @@ class Fusion:
             operation="transposed" if convolution.transposed else "convolution",
             output_padding=convolution.output_padding or 0,
             input_activation=self.prologue.steps,
-            upsample=self.upsample,
+            upsample=self.upsample or 1,
+            shuffle=self.shuffle,
         )
         return padded(options, sum(pad.padding, ())) if pad and not self.varying_padding else options
 
@@ -164,13 +178,13 @@ class _Finder:
                 require(all(bool(example(side) >= 0) for side in sum(step.padding, ())), node)
                 return replace(fusion, pad=step)
             case Upsample():
-                require(fusion.upsample == 1, node)
-                return replace(fusion, upsample=2)
+                require(not fusion.upsample, node)
+                return replace(fusion, upsample=step.factors)
             case GroupNorm():
                 return replace(fusion, group_norm=step)
             case BatchNorm():
                 require(self._can_fold(step, node), node, TOO_LATE)
-        require(not isinstance(step, Convolution | Reduction), node)
+        require(not isinstance(step, Convolution | Reduction | Shuffle), node)
         return fusion
 
     def _pays(self, fusion: Fusion) -> bool:
@@ -180,8 +194,8 @@ class _Finder:
         Upsampling has the filter packed for each phase, which for a large one costs more than a small image does.
         """
         filter = shape_of(fusion.convolution.weight)
-        if self.for_inductor and fusion.upsample > 1:
-            upsampled = math.prod(shape_of(fusion.input)) * 2 ** (len(filter) - 2)
+        if self.for_inductor and fusion.upsample:
+            upsampled = math.prod(shape_of(fusion.input)) * math.prod(fusion.upsample)
             if math.prod(filter) > max(2 * upsampled, _LARGE_FILTER):
                 return False
         if not self.for_inductor or not (fusion.prologue.steps or (fusion.pad and fusion.pad.mode != "zeros")):
@@ -190,7 +204,7 @@ class _Finder:
             return False
         input = fusion.input
         is_stored = input in self.taken or not input.users.keys() <= {*fusion.nodes} or not input.op.startswith("call")
-        return is_stored or fusion.group_norm is not None or fusion.upsample > 1
+        return is_stored or fusion.group_norm is not None or bool(fusion.upsample)
 
     def _forwards(self, fusion: Fusion) -> Iterator[Fusion]:
         """It takes the readers in the graph's order, so no operand of theirs can depend on the convolution."""
@@ -199,9 +213,15 @@ class _Finder:
         while any(reader.op != "output" for reader in readers):
             node = min(readers, key=self.effects.position.__getitem__)
             step, inside = self.chains.step(node, dtype), (first, *fusion.after)
-            follows = isinstance(step, Copy | BatchNorm) and step.input in inside
+            follows = isinstance(step, Copy | BatchNorm | Shuffle) and step.input in inside
             require(follows or isinstance(step, Arithmetic), node)
-            require(shape_of(node) == shape_of(first), node, "has a larger result")
+            if isinstance(step, Shuffle):
+                require(readers == {node} and fusion.shuffle == 1 and not convolution.transposed, node)
+                require(not fusion.residual and step.factor > 1, node)
+                _require_shuffle_pays(node, convolution)
+                fusion = replace(fusion, shuffle=step.factor)
+            else:
+                require(shape_of(node) == shape_of(inside[-1]), node, "has a larger result")
             require(not isinstance(step, BatchNorm) or self._can_fold(step, node), node, TOO_LATE)
 
             after = (*fusion.after, node)
@@ -219,6 +239,14 @@ class _Finder:
     def _can_fold(self, norm: BatchNorm, node: Node) -> bool:
         operands = norm.mean, norm.variance, norm.weight, norm.bias
         return all(self.effects.is_constant_until(operand, node) for operand in operands)
+
+
+def _require_shuffle_pays(node: Node, convolution: Convolution) -> None:
+    channels, cut = divmod(shape_of(node)[1], convolution.groups)
+    require(not cut, node, "takes a pixel's values from several groups")
+    require(
+        example(node).is_cuda or channels >= _FEWEST_SHUFFLED, node, "leaves too few channels for the CPU's kernels"
+    )
 
 
 def _images_of(node: Node, step: Step) -> set[Node]:

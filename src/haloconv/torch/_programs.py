@@ -73,7 +73,7 @@ def epilogue(
 
     def role_of(operand: Node) -> str:
         by_sample, _, *by_pixel = varies_along(operand, node)
-        is_alike = shape_of(operand) == shape_of(node) and example(operand).dtype == dtype
+        is_alike = shape_of(operand) in (shape_of(node), shape_of(nodes[-1])) and example(operand).dtype == dtype
         return "residual" if by_sample or any(by_pixel) or is_alike else "after"
 
     norm = None

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from haloconv._core.strides import dense_strides
 from haloconv._runtime import call_cache
 from haloconv._runtime.call import Arrays, Call
 from haloconv.torch import _fused
-from haloconv.torch._operators import is_watched, padded
+from haloconv.torch._operators import for_each_axis, is_watched, padded
 
 _KERNEL = Options._fields.index("kernel")
 
@@ -39,13 +40,13 @@ def define(
     torch.library.impl(f"haloconv::{name}", ("cpu", "cuda"), run)
     torch.library.impl(f"haloconv::{name}", "Autograd", torch.library.fallthrough_kernel)  # no result has a gradient
     torch.library.register_fake(f"haloconv::{name}", fake)
-    operator, plain = getattr(torch.ops.haloconv, name).default, unwatched or run
+    defined, plain = getattr(torch.ops.haloconv, name).default, unwatched or run
 
     def directly(*args: Any) -> Any:
-        return (operator if is_watched() else plain)(*args)
+        return (defined if is_watched() else plain)(*args)
 
     getattr(torch.ops.haloconv, name).directly = directly  # a name by which Inductor's code can find it
-    return Function(operator, directly)
+    return Function(defined, directly)
 
 
 def as_text(value: Any) -> str:
@@ -89,11 +90,11 @@ class Recipe(NamedTuple):
         options = self.options
         if options.operation == "filter_gradient":  # `filter` is the output's gradient
             return filter[1], image[1] // options.groups, *self.taps
-        upsampled = (*image[:2], *(size * options.upsample for size in image[2:]))
+        upsampled = (*image[:2], *map(operator.mul, image[2:], for_each_axis(options.upsample, options.rank)))
         extras = options.output_padding if options.operation == "transposed" else None
-        return result_shape(
-            upsampled, filter, options.stride, options.padding, options.dilation, options.groups, extras
-        )
+        geometry = options.stride, options.padding, options.dilation, options.groups, extras
+        batch, filters, *sizes = result_shape(upsampled, filter, *geometry)
+        return batch, filters // options.shuffle**options.rank, *(size * options.shuffle for size in sizes)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -196,7 +197,8 @@ FUSED_CONVOLUTION_INTO = define(
 @register_flop_formula([torch.ops.haloconv.fused_convolution, torch.ops.haloconv.fused_convolution_into])  # type: ignore[untyped-decorator]
 def _flops(shapes: Sequence[Any], text: str, padding: Sequence[int], *_: Any, **__: Any) -> Any:
     recipe, (image, filter) = recipe_of(text).padded(padding), shapes[:2]
-    return conv_flop_count(image, filter, recipe.shape(image, filter), recipe.options.operation == "transposed")
+    shape = recipe._replace(options=recipe.options._replace(shuffle=1)).shape(image, filter)
+    return conv_flop_count(image, filter, shape, recipe.options.operation == "transposed")
 
 
 # ---- A copy that Inductor makes as it stands: it would drop a `clone`, and widen a `copy_` to the view's whole buffer

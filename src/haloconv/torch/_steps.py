@@ -70,7 +70,16 @@ class BatchNorm(Step):
 
 @dataclass(frozen=True, eq=False)
 class Upsample(Step):
-    """To the nearest pixel, by two."""
+    """To the nearest pixel."""
+
+    factors: tuple[int, ...]  # 1 or 2 for each axis
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Step):
+    """Of channels into pixels."""
+
+    factor: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,17 +189,18 @@ def _interpolate(
         return None
     rank = example(input).dim() - 2
     if size is None:
-        return (
-            Upsample(input)
-            if all(equals(factor, 2) for factor in _operators.for_each_axis(scale_factor, rank))
-            else None
-        )
-    sizes = size if isinstance(size := example(size), tuple | list) else (size,) * rank
-    if not all(isinstance(hint(example(new)), int) for new in sizes):
-        return None
-    pairs = zip(sizes, example(input).shape[2:], strict=True)
-    doubles = all(statically_known_true(example(new) == 2 * old) for new, old in pairs)
-    return Upsample(input) if doubles else None
+        found = [[n for n in (2, 1) if equals(factor, n)] for factor in _operators.for_each_axis(scale_factor, rank)]
+    else:
+        sizes = size if isinstance(size := example(size), tuple | list) else (size,) * rank
+        if not all(isinstance(hint(example(new)), int) for new in sizes):
+            return None
+        pairs = zip(sizes, example(input).shape[2:], strict=True)
+        found = [[n for n in (2, 1) if statically_known_true(example(new) == n * old)] for new, old in pairs]
+    return Upsample(input, tuple(each[0] for each in found)) if all(found) and [2] in found else None
+
+
+def _pixel_shuffle(input: Node, upscale_factor: Any) -> Step | None:
+    return Shuffle(input, pinned(upscale_factor)) if is_image(input) and example(input).dim() == 4 else None
 
 
 def _pad(input: Node, pad: Any, mode: str = "constant", value: Any = None) -> Step | None:
@@ -222,6 +232,7 @@ _SPELLINGS: list[tuple[Callable[..., Step | None], tuple[Any, ...]]] = [
     (_batch_norm, (F.batch_norm,)),
     (_instance_norm, (F.instance_norm,)),
     (_interpolate, (F.interpolate,)),
+    (_pixel_shuffle, (torch.pixel_shuffle,)),
     (_pad, (F.pad, torch._C._nn.pad)),
     (_dropout, (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)),
     (_copy, (torch.clone, "clone", "contiguous", "to", "type_as", "float", "half", "bfloat16")),

@@ -33,7 +33,7 @@ class Pointer(NamedTuple):
 
 
 def _numbers(*values: int) -> bytes:
-    return struct.pack(f"{len(values)}Q", *values)
+    return struct.pack(f"{len(values)}q", *values)
 
 
 def _check_limits(launch: Launch, target: Target, pointers: Mapping[str, Pointer]) -> None:

@@ -6,15 +6,18 @@ import statistics
 import timeit
 from collections.abc import Callable, Sequence
 
-from haloconv._backends import Program, Search, allocate_on_host
+from haloconv._backends import Folding, Program, Search, allocate_on_host
 from haloconv._backends.cpu.choices import Plain, Tiled
 from haloconv._backends.cpu.machine import Target, host
 from haloconv._backends.cpu.search import every_candidate, likely_best
 from haloconv._backends.cpu.threads import thread_limit
+from haloconv._core.folding import with_first_digit
 from haloconv._core.problem import FilterGradient, Problem
 
 KERNELS = ("tiled", "plain")
 MOST_SPECS = 0  # its routines take their tiles at run time
+FOLDING = Folding.WHOLE
+_MANY_FILTERS = 32  # among which a task shares the copy of its input
 
 
 def target(ordinal: int) -> Target:
@@ -22,7 +25,11 @@ def target(ordinal: int) -> Target:
 
 
 def restated(problem: Problem, target: Target) -> Problem:
-    return problem.as_convolution if isinstance(problem, FilterGradient) else problem
+    """A task's filters differ only in their first digit."""
+    if isinstance(problem, FilterGradient):
+        return problem.as_convolution
+    counts = [min(digit.base, _MANY_FILTERS) for digit in problem.digits]
+    return with_first_digit(problem, counts.index(max(counts))) if counts else problem
 
 
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:

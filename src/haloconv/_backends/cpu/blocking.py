@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from haloconv._backends.cpu.machine import Machine
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, Geometry
 from haloconv._core.caches import cached
+from haloconv._core.folding import digits_of
 from haloconv._core.problem import Problem, ceil_div, round_up
 
 _FEWEST_LANES = 4
@@ -62,14 +63,14 @@ def _groups_fill_vectors(problem: Problem, lanes: int) -> bool:
     """Whether a vector of channels has just the input for a vector of filters, and one block all their terms."""
     channels = problem.in_channels
     fits = 1 < channels == problem.out_channels < lanes <= problem.groups * channels and lanes % channels == 0
-    return fits and problem.terms <= _MOST_BLOCK_TERMS and not (problem.input_gap or problem.weight_gap)
+    return fits and problem.terms <= _MOST_BLOCK_TERMS and not (problem.input_gap or problem.weight.folds)
 
 
 def micro_kernel(problem: Problem, machine: Machine) -> MicroKernel:
     """Each tile leaves just enough registers for one term's operands, and has sums enough to hide the FMA's latency."""
     shares_vectors = _is_channels_last(problem) and _groups_fill_vectors(problem, machine.lanes)
     depthwise = shares_vectors or (problem.in_channels == problem.out_channels == 1 and not problem.input_gap)
-    filters = problem.out_channels * (problem.groups if depthwise else 1)
+    filters = digits_of(problem)[0].base * (problem.groups if depthwise else 1)
     along_filters, lanes = _is_channels_last(problem) and filters >= _FEWEST_LANES, machine.lanes
     # As in a filter's gradient, whose filter is an image: most positions of a halo would be junk.
     along_filters |= problem.taps > _MANY_TAPS and problem.axes[-1].taps > 2 * problem.axes[-1].out_size

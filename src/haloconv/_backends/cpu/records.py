@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from haloconv._core.folding import digit_strides, digits_of, filter_axes
 from haloconv._core.problem import PADDING_MODES, Axis, Operand, Problem, float_bits
 
 T = TypeVar("T")
@@ -60,6 +61,18 @@ class ChannelOperand(NamedTuple, Generic[T]):
     address: T
     sample_step: T  # where one is not 0, the first axis is the batch
     channel_step: T
+    fold_0: T  # as the `Geometry` has them for its arrays
+    fold_1: T
+    fold_2: T
+    fold_3: T
+
+
+def _folds(problem: Problem, name: str) -> tuple[int, ...]:
+    """The steps of the digits after the first, and last that of the group."""
+    if name not in filter_axes(problem):
+        return (0,) * AXES
+    _, *later, group = (stride * problem.arrays[name].item_bytes for stride in digit_strides(problem, name))
+    return *later, *[0] * (AXES - 1 - len(later)), group
 
 
 def blank_job(problem: Problem, geometry: int, schedule: int, tasks: int) -> tuple[list[int], dict[str, int]]:
@@ -71,7 +84,8 @@ def blank_job(problem: Problem, geometry: int, schedule: int, tasks: int) -> tup
         starts.append((JOB_WORDS + len(arguments)) * WORD_BYTES)
         for name in program.channel_operands if program else ():
             operand, places[name] = problem.operands[name], JOB_WORDS + len(arguments)
-            arguments += ChannelOperand(0, _step(operand, 0) * (len(operand.shape) > 1), _step(operand, -1))
+            steps = _step(operand, 0) * (len(operand.shape) > 1), _step(operand, -1)
+            arguments += ChannelOperand(0, *steps, *_folds(problem, name))
         arguments += map(float_bits, program.numbers if program else ())
     head = Job(0, 0, 0, 0, 0, geometry, schedule, starts[0], starts[1], tasks, slots=1)
     return [*head, *[0] * (JOB_WORDS - len(head)), *arguments], places
@@ -79,11 +93,12 @@ def blank_job(problem: Problem, geometry: int, schedule: int, tasks: int) -> tup
 
 @dataclass(frozen=True)
 class Geometry(Generic[T]):
-    """A Problem's sizes and strides."""
+    """A Problem's sizes and strides. Where it has digits, each value of the later ones counts as a group here."""
 
     groups: T
     channels: T  # per group
     filters: T  # per group
+    digits: tuple[T, ...]  # the counts of the later digits, and last that of the problem's own groups
     size: tuple[T, ...]  # after upsampling
     upsample_log2: tuple[T, ...]
     out_size: tuple[T, ...]
@@ -101,7 +116,9 @@ class Geometry(Generic[T]):
     weight_filter_step: T
     weight_channel_step: T
     input_gap: T
-    weight_gap: T
+    weight_folds: tuple[T, ...]
+    residual_folds: tuple[T, ...]
+    output_folds: tuple[T, ...]
     multiplies: T
     operands: T  # how many the epilogue has for each filter
     residual_channel_step: T
@@ -194,10 +211,12 @@ def _walks(problem: Problem) -> list[_Walk]:
 
 def geometry_of(problem: Problem) -> Geometry[int]:
     axes, input_step, weight_step, residual_step, output_step = zip(*_walks(problem), strict=True)
+    filters, *later = (digit.base for digit in digits_of(problem))
     return Geometry(
-        groups=problem.groups,
+        groups=problem.weight.shape[0] // filters,
         channels=problem.in_channels,
-        filters=problem.out_channels,
+        filters=filters,
+        digits=(*later, *[1] * (AXES - 1 - len(later)), problem.groups),
         size=tuple(axis.size for axis in axes),
         upsample_log2=tuple(axis.upsample.bit_length() - 1 for axis in axes),
         out_size=tuple(axis.out_size for axis in axes),
@@ -215,7 +234,9 @@ def geometry_of(problem: Problem) -> Geometry[int]:
         weight_filter_step=_step(problem.weight, 0),
         weight_channel_step=_step(problem.weight, 1),
         input_gap=problem.input_gap * problem.input.item_bytes,
-        weight_gap=problem.weight_gap * problem.weight.item_bytes,
+        weight_folds=_folds(problem, "weight"),
+        residual_folds=_folds(problem, "residual"),
+        output_folds=_folds(problem, "output"),
         multiplies=problem.multiplies,
         operands=len(problem.epilogue.channel_operands) if problem.epilogue else 0,
         residual_channel_step=_step(problem.residual, 1),

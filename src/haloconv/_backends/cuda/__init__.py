@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from haloconv._backends import Addresses, Program, Search
+from haloconv._backends import Addresses, Folding, Program, Search
 from haloconv._backends.cuda import direct, fma, gradient, halo, plain, warp
 from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
@@ -22,6 +22,7 @@ _HALO = ("wgmma", "mma")
 _LISTED = {"warp": warp, "direct": direct, "fma": fma, "plain": plain}  # these have few enough specs to cost them all
 KERNELS = (*_HALO, *_LISTED)
 MOST_SPECS = 6
+FOLDING = Folding.WITH_SKIPS
 
 
 def restated(problem: Problem, target: Target) -> Problem:

@@ -8,7 +8,7 @@ import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from haloconv._backends import Program, Search, allocate_on_host
+from haloconv._backends import Folding, Program, Search, allocate_on_host
 from haloconv._backends.vulkan import adapter, memory, program
 from haloconv._backends.vulkan.choices import TILES, Choice, DirectConfig, Spec
 from haloconv._backends.vulkan.pieces import Split
@@ -18,6 +18,7 @@ from haloconv._core.problem import FilterGradient, Problem
 
 KERNELS = ("tiled", "direct", "plain")
 MOST_SPECS = 3  # each is a shader for aligned arrays, and one for others
+FOLDING = Folding.NONE
 _TERMS_PER_TURN = 7  # of the tiled shader's loops: the shortest step has 8, and leaving a loop takes a turn too
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from haloconv._backends.vulkan.target import OFFSET_ALIGNMENT, Target
 from haloconv._core.caches import cached
+from haloconv._core.folding import digit_strides
 from haloconv._core.problem import MAX_ALIGNMENT, Axis, Operand, Problem, ceil_div, round_up
 from haloconv._core.strides import dense_strides, memory_order, telling_strides
 
@@ -45,7 +46,7 @@ def _longest_range(axis: Axis, outputs: int) -> range:
 def _by_groups(problem: Problem) -> Operand:
     """The filter as [groups, K / groups, C / groups, *taps]."""
     weight = problem.weight
-    strides = (problem.out_channels * weight.strides[0] + problem.weight_gap, *weight.strides)
+    strides = (digit_strides(problem, "weight")[-1], *weight.strides)
     return replace(weight, shape=(problem.groups, problem.out_channels, *weight.shape[1:]), strides=strides)
 
 

@@ -1,10 +1,11 @@
 """What both kernel families do: share out tasks, and map padded coordinates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from haloconv._backends.cpu.records import NEXT_SLOT_WORD, NEXT_TASK_WORD, STOP_WORD, WORD_BYTES, Geometry, Job
-from haloconv._backends.cpu.routines.code import I64, Code, Int
+from haloconv._backends.cpu.routines.code import I64, Code, Int, dot, unravel
 from haloconv._core.problem import PADDING_MODES
 
 
@@ -39,6 +40,20 @@ def each_task(code: Code, job_address: Int, tasks: Int) -> Iterator[Int]:
         task = take_ticket(job_address, NEXT_TASK_WORD)
         code.return_if(task >= tasks)
         yield task
+
+
+class Filter(NamedTuple):
+    """A filter's number, taken apart."""
+
+    first: Int
+    later: list[Int]  # digits; the last is the problem's group
+
+    @staticmethod
+    def of(geometry: Geometry[Int], group: Int, in_group: Int) -> "Filter":
+        return Filter(in_group, unravel(group, geometry.digits[::-1])[::-1])
+
+    def offset(self, step: Int, folds: Sequence[Int]) -> Int:
+        return self.first * step + dot(self.later, folds)
 
 
 def source_index(geometry: Geometry[Int], axis: int, index: Int) -> tuple[Int, Int]:

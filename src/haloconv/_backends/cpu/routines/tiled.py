@@ -9,7 +9,14 @@ from llvmlite import ir
 from haloconv._backends.cpu.blocking import MicroKernel
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, WORD_BYTES, Geometry, Schedule
 from haloconv._backends.cpu.routines.code import I8, I64, Code, Int, Variable, dot, unravel
-from haloconv._backends.cpu.routines.common import each_task, read_job, return_if_stopped, source_index, take_slot
+from haloconv._backends.cpu.routines.common import (
+    Filter,
+    each_task,
+    read_job,
+    return_if_stopped,
+    source_index,
+    take_slot,
+)
 from haloconv._backends.cpu.routines.steps import channel_operand
 from haloconv._backends.cpu.tiling import LINE_BYTES, STACK_BYTES
 from haloconv._core.problem import PADDING_MODES
@@ -134,9 +141,7 @@ class _Worker:
                 to_rows = (self.panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
                 schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
 
-    def reduce(
-        self, group: Int, filter: Int, filters: Int, position: list[Int], extent: list[Int], output: Int
-    ) -> None:
+    def reduce(self, filter: Filter, filters: Int, position: list[Int], extent: list[Int], output: Int) -> None:
         """Fills the sums block by block, or with the last block the output."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
         by_lines = schedule.by_lines.differs(0)
@@ -144,12 +149,15 @@ class _Worker:
         shape = (positions, filters) if self.micro.along_filters else (filters, positions)
         sizes, block = (geometry.channels, *geometry.taps), (schedule.block_channels, *schedule.block_taps)
         in_place = schedule.filter_in_place.differs(0)
+        group, first_weight = filter.later[-1], filter.offset(geometry.weight_filter_step, geometry.weight_folds)
         blocks_done = Variable(code, I64(0))
         with code.loops(sizes, block) as first:
             return_if_stopped(code, self.job_address)
             channel, *tap = first
             channels, *taps = ((size - start).min(most) for size, start, most in zip(sizes, first, block, strict=True))
-            inputs = (filter, filters) if self.micro.depthwise else (group * geometry.channels + channel, channels)
+            inputs = (
+                (filter.first, filters) if self.micro.depthwise else (group * geometry.channels + channel, channels)
+            )
             corner = [
                 position[i] * geometry.stride[i] + tap[i] * geometry.dilation[i] - geometry.pad_before[i]
                 for i in range(AXES)
@@ -161,8 +169,7 @@ class _Worker:
                 with code.when(schedule.masks_taps.differs(0)):
                     self.mask_taps(corner, extent)
             in_input = planes + dot(corner, geometry.input_step)
-            weight_steps = (geometry.weight_filter_step, geometry.weight_channel_step, *geometry.weight_step)
-            weights = self.job.weight + group * geometry.weight_gap + dot([filter, *first], weight_steps)
+            weights = self.job.weight + first_weight + dot(first, (geometry.weight_channel_step, *geometry.weight_step))
             with code.when(schedule.filter_in_place.equals(0)):
                 self.load_panel(weights, filters, channels, taps)
             block_index = Int(code, blocks_done.get())
@@ -180,29 +187,33 @@ class _Worker:
                 )
             blocks_done.set((block_index + 1).value)
 
-    def load_operands(self, filter: Int, filters: Int) -> None:
+    def load_operands(self, filter: Filter, filters: Int) -> None:
         """The epilogue's, for the task's filters."""
         with self.code.loop(0, self.geometry.operands) as i:
-            address, _, step = channel_operand(self.job.epilogue, i)
+            address, _, step, *folds = channel_operand(self.job.epilogue, i)
             to, copy = self.operands + i * self.schedule.operand_step, self.schedule.copy_operands.word(i)
-            copy.call(to, 0, FLOAT_BYTES, address + filter * step, 0, step, 1, filters)
+            copy.call(to, 0, FLOAT_BYTES, address + filter.offset(step, folds), 0, step, 1, filters)
 
     def perform(self, task: Int) -> None:
         geometry, schedule = self.geometry, self.schedule
         filter_range = task // schedule.filter_range_period % schedule.filter_ranges
         ranges_in_group = schedule.filters.ceil_div(schedule.tile_filters)
         group, in_group = filter_range // ranges_in_group, filter_range % ranges_in_group * schedule.tile_filters
-        filter, filters = group * schedule.filters + in_group, (schedule.filters - in_group).min(schedule.tile_filters)
+        filter, filters = Filter.of(geometry, group, in_group), (schedule.filters - in_group).min(schedule.tile_filters)
 
         tile = unravel(task // schedule.tile_period, list(map(Int.ceil_div, geometry.out_size, schedule.tile)))
         position = [
             (tile[i] * schedule.tile[i]).min(geometry.out_size[i] - schedule.least_extent[i]) for i in range(AXES)
         ]
         extent = [(geometry.out_size[i] - position[i]).min(schedule.tile[i]) for i in range(AXES)]
-        residual = self.job.residual + filter * geometry.residual_channel_step + dot(position, geometry.residual_step)
-        output = self.job.output + filter * geometry.output_channel_step + dot(position, geometry.output_step)
+        residual = self.job.residual + filter.offset(geometry.residual_channel_step, geometry.residual_folds)
+        output = self.job.output + filter.offset(geometry.output_channel_step, geometry.output_folds)
+        residual, output = (
+            residual + dot(position, geometry.residual_step),
+            output + dot(position, geometry.output_step),
+        )
         self.load_operands(filter, filters)
-        self.reduce(group, filter, filters, position, extent, output)
+        self.reduce(filter, filters, position, extent, output)
         transposes = schedule.copy_sums.differs(0)
         sums = transposes.choose(self.halo + schedule.transposed_offset, self.sums)
         with self.code.when(transposes):

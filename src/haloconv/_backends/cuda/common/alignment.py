@@ -49,7 +49,8 @@ def tma_reaches(array: Operand, inner: int, channels: int) -> bool:
 def _skewed_run(problem: Problem) -> int:
     """Channels that are a run apart start alike, so each one's skew is known when the kernel is compiled."""
     input = problem.input
-    if problem.prologue or input.strides[1:] != (input.shape[-1], 1) or not geometry.is_pointwise(problem):
+    is_dense = input.strides[1:] == (input.shape[-1], 1)
+    if problem.prologue or problem.has_skips or not (is_dense and geometry.is_pointwise(problem)):
         return 1
     return math.gcd(8, input.alignment // input.item_bytes, input.strides[0], problem.in_channels)
 
@@ -64,10 +65,14 @@ def alignment_of(problem: Problem) -> Alignment:
         run * image.item_bytes == 16 and (stored != 1 or filters % run == 0) and tma_reaches(image, stored, filters)
         for image, run in zip(written, runs, strict=True)
     ]
+    if problem.digits:  # no map describes them, and a run is stored whole or not at all
+        first, by_tma = problem.digits[0], []
+        together = math.gcd(first.base, *first.skips) if stored == 1 else 1
+        runs = [math.gcd(run, together) for run in runs]
     if geometry.is_subpixel(problem):  # its map counts the parities in pixels
         by_tma[0] &= stored == 1 and math.gcd(*output.strides[2:]) == output.strides[-1] and output.strides[2] < 2**31
     plane_run = 1
-    if stored != 1 and output.shape[-1] > 1 and math.prod(output.shape[2:]) < 2**31:
+    if stored != 1 and not problem.digits and output.shape[-1] > 1 and math.prod(output.shape[2:]) < 2**31:
         plane_run = min(widest_run(row, -1) if (row := geometry.with_one_row(image)) else 1 for image in written)
     return Alignment(
         widest_run(input, loaded),

@@ -6,7 +6,7 @@ struct FilterRow {
 
   static DEVICE FilterRow at(const Problem& p, Index group, Index channel, int run = 1) {
     const Index channels = p.out_channels;
-    return {filter_offset(p, group, group * channels + lesser(channel, channels - run))};
+    return {weight_offset(p, group * channels + lesser(channel, channels - run))};
   }
 
   // RUN elements that are adjacent in memory.

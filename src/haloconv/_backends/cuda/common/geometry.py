@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 
+from haloconv._core.folding import digit_strides, with_first_digit
 from haloconv._core.problem import Axis, Operand, Problem
 from haloconv._core.strides import joined
 
@@ -14,7 +15,7 @@ def _spliced(operand: Operand, at: int, count: int, *axes: tuple[int, int]) -> O
     shape, strides = list(operand.shape), list(operand.strides)
     shape[at : at + count] = [size for size, _ in axes]
     strides[at : at + count] = [stride if size > 1 else 0 for size, stride in axes]
-    return Operand(operand.dtype, tuple(shape), tuple(strides), operand.alignment)
+    return Operand(operand.dtype, tuple(shape), tuple(strides), operand.alignment, operand.folds)
 
 
 def _joined(operand: Operand, outer: int, inner: int) -> tuple[int, int] | None:
@@ -59,8 +60,21 @@ def _without_batch(problem: Problem) -> Problem:
     return problem.with_arrays(changes, axes=(Axis(problem.pixels, 1),))
 
 
+def _with_adjacent_filters(problem: Problem) -> Problem:
+    """In a channels-first output the phases of a row are adjacent. Enough of them make a wide store."""
+    if is_channels_last(problem.output):
+        return problem
+    for i, (digit, stride) in enumerate(zip(problem.digits, digit_strides(problem, "output"), strict=False)):
+        if stride == 1 and digit.base * problem.output.item_bytes >= 16:
+            return with_first_digit(problem, i)
+    return problem
+
+
 def simplified(problem: Problem) -> Problem:
     """The same sums on the same memory. Longer rows mean wider loads, fuller tiles and fewer divisions."""
+    problem = _with_adjacent_filters(problem)
+    if problem.has_skips:  # which need a position along each axis
+        return problem
     for i in range(len(problem.axes)):
         problem = _subsampled(problem, i)
     for i in range(len(problem.axes) - 1, 0, -1):
@@ -92,7 +106,7 @@ def is_channels_last(operand: Operand) -> bool:
 
 def is_subpixel(problem: Problem) -> bool:
     """Whether it is a 3x3 filter on an upsampled image, which can be four 2x2 filters on the small one."""
-    suits = problem.upsamples and problem.groups == 1 and len(problem.axes) == 2
+    suits = problem.upsamples and problem.groups == 1 and len(problem.axes) == 2 and not problem.digits
     return suits and all(axis == Axis(axis.size, 3, 1, 1, 1, 1, upsample=2) for axis in problem.axes)
 
 

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from haloconv._backends.cuda.common import geometry, steps
 from haloconv._backends.cuda.common.alignment import Alignment
 from haloconv._backends.cuda.common.source import Setting
-from haloconv._core.problem import PADDING_MODES, Problem
+from haloconv._core.folding import digit_strides, digits_of, filter_axes
+from haloconv._core.problem import PADDING_MODES, Digit, Problem
 from haloconv._core.strides import widest_run
 
 _OVERHANG = 2**16  # a tile's positions, channels and terms may run this far past the end
@@ -23,8 +24,14 @@ def is_large(problem: Problem, *counts: int) -> bool:
         )
         for name, a in problem.arrays.items()
     }
-    gaps = reaches["weight"] + abs(problem.weight_gap) * problem.groups
-    return max(*reaches.values(), gaps, problem.output.size, problem.weight.size, *counts) >= 2**31 - _OVERHANG
+    for name, axis in filter_axes(problem).items():
+        if (array := problem.arrays[name]).folds:
+            radices = (*(digit.base for digit in digits_of(problem)), problem.groups)
+            digits = zip(digit_strides(problem, name), radices, strict=True)
+            reaches[name] += (
+                sum(abs(step) * count for step, count in digits) - abs(array.strides[axis]) * array.shape[axis]
+            )
+    return max(*reaches.values(), problem.output.size, problem.weight.size, *counts) >= 2**31 - _OVERHANG
 
 
 def divisor(value: int, large: bool) -> tuple[int, int, int]:
@@ -35,6 +42,31 @@ def divisor(value: int, large: bool) -> tuple[int, int, int]:
 
 def divisors(values: Iterable[int], large: bool) -> tuple[int, ...]:
     return tuple(part for value in values for part in divisor(value, large))
+
+
+def _digit_constants(problem: Problem) -> dict[str, Setting]:
+    """An unfolded kernel serves any number of filters."""
+    digits = digits_of(problem) if problem.weight.folds else (Digit(1),)
+    return {
+        "FOLDED_WEIGHT": bool(problem.weight.folds),
+        "FOLDED_OUTPUT": bool(problem.digits),
+        "DIGITS": len(digits),
+        "DIGIT_COUNT": tuple(digit.base for digit in digits),
+        "DIGIT_AXIS": tuple(digit.axis % len(problem.axes) for digit in digits),
+        "SKIPS_FIRST": tuple(digit.skips[0] for digit in digits),
+        "SKIPS_LAST": tuple(digit.skips[1] for digit in digits),
+    }
+
+
+def _folds(problem: Problem) -> Iterator[int]:
+    vectors = problem.epilogue.channel_operands if problem.epilogue else ()
+    for array in (
+        problem.weight,
+        problem.output,
+        problem.residual or problem.output,
+        *map(problem.operands.get, vectors),
+    ):
+        yield from array.folds if array and array.folds else (0,) * max(len(problem.digits), 1)
 
 
 def layer_constants(problem: Problem, large: bool) -> dict[str, Setting]:
@@ -49,7 +81,7 @@ def layer_constants(problem: Problem, large: bool) -> dict[str, Setting]:
         "DILATION": tuple(axis.dilation for axis in axes),
         "PADDING": tuple(1 + PADDING_MODES.index(a.mode) if a.is_padded else 0 for a in axes),
         "UPSAMPLE": tuple(axis.upsample for axis in axes),
-        "HAS_WEIGHT_GAP": problem.weight_gap != 0,
+        **_digit_constants(problem),
         **steps.settings(problem),
     }
 
@@ -73,7 +105,7 @@ def problem_values(problem: Problem, large: bool) -> tuple[int, ...]:
         *(problem.residual or problem.output).strides,
         *problem.output.strides,
         *steps.values(problem),
-        problem.weight_gap,
+        *_folds(problem),
     )
 
 

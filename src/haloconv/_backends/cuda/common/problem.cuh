@@ -16,6 +16,8 @@ enum Padding { NO_PADDING, ZEROS, REFLECT, REPLICATE, CIRCULAR };
 constexpr int count_taps(int axis = 0) { return axis == Config::RANK ? 1 : Config::TAPS(axis) * count_taps(axis + 1); }
 constexpr int ALL_TAPS = count_taps(), OPERANDS = Prologue::OPERANDS + Epilogue::OPERANDS;
 
+enum Folds { OF_WEIGHT, OF_OUTPUT, OF_RESIDUAL, OF_OPERANDS };
+
 // In elements. For the filter, `outer` runs over output channels; for the others, over the batch.
 struct Strides {
   i64 outer, channel, axis[Config::RANK];
@@ -36,7 +38,7 @@ struct Problem {
   Divisor out_size[Config::RANK], out_plane;
   Strides input_strides, weight_strides, residual_strides, output_strides;
   i64 operand_strides[OPERANDS + 1][2], numbers[Config::NUMBERS + 1];
-  i64 weight_gap;  // by which each group's filters start later than their stride says
+  i64 folds[OF_OPERANDS + Epilogue::OPERANDS][Config::DIGITS];  // the strides of a filter's later digits, and its group
 #ifdef FILTER_GRADIENT
   GradientGeometry gradient;
 #endif
@@ -54,9 +56,19 @@ DEVICE bool unpad(const Problem& p, int axis, int& at, bool may_overhang) {
   return inside;
 }
 
-// Where a filter starts. `filter` counts those of all groups.
-DEVICE Index filter_offset(const Problem& p, Index group, Index filter) {
-  return filter * Index(p.weight_strides.outer) + (Config::HAS_WEIGHT_GAP ? group * Index(p.weight_gap) : 0);
+using Unsigned = Pick<sizeof(Index) == 4, u32, u64>;
+
+// Where a filter's elements start in an array, as `_core/folding.py` has it. `filter` counts those of all groups.
+DEVICE Index filter_offset(const Problem& p, int array, Index stride, Unsigned filter) {
+  Index sum = 0;
+#pragma unroll
+  for (int i = 0; (array == OF_WEIGHT ? Config::FOLDED_WEIGHT : Config::FOLDED_OUTPUT) && i < Config::DIGITS; i++)
+    sum += Index(filter % Config::DIGIT_COUNT(i)) * stride, filter /= Config::DIGIT_COUNT(i),
+        stride = p.folds[array][i];
+  return sum + Index(filter) * stride;
+}
+DEVICE Index weight_offset(const Problem& p, Index filter) {
+  return filter_offset(p, OF_WEIGHT, p.weight_strides.outer, filter);
 }
 
 struct Pixel {
@@ -70,6 +82,19 @@ struct Pixel {
     return sum;
   }
 };
+
+// Whether a filter's phases are among those that a pixel lacks.
+DEVICE bool is_skipped(const Problem& p, Unsigned filter, const Pixel& pixel) {
+  bool skipped = false;
+#pragma unroll
+  for (int i = 0; i < Config::DIGITS; filter /= Config::DIGIT_COUNT(i++)) {
+    const int phase = filter % Config::DIGIT_COUNT(i), at = pixel.at[Config::DIGIT_AXIS(i)];
+    skipped |= Config::SKIPS_FIRST(i) > 0 && at == 0 && phase < Config::SKIPS_FIRST(i);
+    skipped |= Config::SKIPS_LAST(i) > 0 && at == int(p.out_size[Config::DIGIT_AXIS(i)].value) - 1 &&
+               phase >= Config::DIGIT_COUNT(i) - Config::SKIPS_LAST(i);
+  }
+  return skipped;
+}
 
 // Output pixels are numbered through the whole batch, with the last axis fastest.
 DEVICE Pixel output_pixel(const Problem& p, Index number) {

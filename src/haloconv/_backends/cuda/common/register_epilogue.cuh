@@ -27,11 +27,13 @@ DEVICE void store_block(const Problem& p, const float (&acc)[CHANNELS][PIXELS], 
   for (int j = 0; j < PIXELS; j += PIXEL_RUN) {
     if (j >= pixels) break;
     const Pixel pixel = pixel_at(j);
+    auto exists = [&](int i) { return i < channels && !is_skipped(p, base + i, pixel); };
     Bits<BYTES> residual[CHANNELS];
 #pragma unroll
     for (int i = 0; Config::HAS_RESIDUAL && i < CHANNELS; i += CHANNEL_RUN) {
-      const Index offset = pixel.offset(p.residual_strides) + (base + i) * Index(p.residual_strides.channel);
-      residual[i] = load_global<BYTES>(p.residual + offset, i < channels);
+      const Index offset =
+          pixel.offset(p.residual_strides) + filter_offset(p, OF_RESIDUAL, p.residual_strides.channel, base + i);
+      residual[i] = load_global<BYTES>(p.residual + offset, exists(i));
     }
 #pragma unroll
     for (int i = 0; i < CHANNELS; i += CHANNEL_RUN) {
@@ -42,8 +44,9 @@ DEVICE void store_block(const Problem& p, const float (&acc)[CHANNELS][PIXELS], 
         values[e] = steps[channel].apply(p, acc[channel][j + e % PIXEL_RUN],
                                          Config::HAS_RESIDUAL ? widen<Input>(residual[i], e) : 0);
       }
-      const Index offset = pixel.offset(p.output_strides) + (base + i) * Index(p.output_strides.channel);
-      if (i < channels) store_global<BYTES>(p.output + offset, narrow<Input>(values));
+      const Index offset =
+          pixel.offset(p.output_strides) + filter_offset(p, OF_OUTPUT, p.output_strides.channel, base + i);
+      if (exists(i)) store_global<BYTES>(p.output + offset, narrow<Input>(values));
     }
   }
 }

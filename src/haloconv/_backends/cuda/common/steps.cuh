@@ -10,7 +10,9 @@ struct ChannelOperands {
 #pragma unroll
     for (int i = 0; i < Steps::OPERANDS; i++) {
       const int n = Steps::FIRST_OPERAND + i;
-      const Index offset = sample * Index(p.operand_strides[n][0]) + channel * Index(p.operand_strides[n][1]);
+      const Index stride = p.operand_strides[n][1];
+      const Index offset = SAME<Steps, Epilogue> ? filter_offset(p, OF_OPERANDS + i, stride, channel)
+                                                 : sample * Index(p.operand_strides[n][0]) + channel * stride;
       values[i] = load_operand(Config::OPERAND_TYPE(n), p.operands[n], offset, wanted);
     }
   }

@@ -43,7 +43,7 @@ DEVICE void stage_filters(const Params& params, Index first_channel) {
     Index filter = i / ALL_TAPS;
     const Index input = Config::DEPTHWISE ? 0 : p.in_channels.peel(filter);
     const Index row = lesser<Index>(first_channel + filter, Index(p.out_channels) - 1);
-    const Index offset = filter_offset(p, params.group_filters.quotient(row), row) + input * Index(strides.channel) +
+    const Index offset = weight_offset(p, row) + input * Index(strides.channel) +
                          Index(tap / Config::TAPS(1)) * Index(strides.axis[0]) +
                          Index(tap % Config::TAPS(1)) * Index(strides.axis[1]);
     const float weight = load_float(p.weight + offset);

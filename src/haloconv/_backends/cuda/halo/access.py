@@ -83,11 +83,12 @@ class Access:
     @cached
     def packing(self) -> Packing | None:
         layer = self.layer
-        rows = None if self.subpixel or layer.weight_gap else geometry.with_one_row(layer.weight)
+        rows = None if self.subpixel or layer.weight.folds else geometry.with_one_row(layer.weight)
         whole_units = self.has_tma or layer.in_channels % 8 == 0
         if rows and whole_units and self._is_ready(rows.dtype, self.has_tma) and tma_reaches(rows, 1, rows.shape[1]):
             return None
-        return Packing(self.operand, self.planes, layer.weight.shape[0], layer.taps, layer.in_channels, self.subpixel)
+        shape = layer.weight.shape[0], layer.taps, layer.in_channels
+        return Packing(self.operand, self.planes, *shape, self.subpixel, digits=layer.digits)
 
     def is_swapped(self, shape: Shape) -> bool:
         """Whether a wgmma's rows are positions: see `wgmma_loop.cuh`."""
@@ -165,6 +166,10 @@ class Access:
     def tma_residual(self, shape: Shape) -> bool:
         return self.alignment.tma_residual and not self.subpixel and self.tma_store(shape)
 
+    def pass_is_one_phase(self, shape: Shape) -> bool:
+        digits = self.layer.digits
+        return not digits or (digits[0].axis == 0 and digits[0].base % self.pass_channels(shape) == 0)
+
     def output_run(self, shape: Shape) -> int:
         """Where threads move the output or the residual."""
         run = self.alignment.output_run
@@ -173,7 +178,9 @@ class Access:
         return 1 if self.subpixel else self._flat_run(run) if shape.piece_rows == FLAT else run
 
     def gathers_moments(self, shape: Shape) -> bool:
-        suits = self.given.wants_moments and self.given.groups == 1 and self.channels_last_output
+        suits = (
+            self.given.wants_moments and self.given.groups == 1 and self.channels_last_output and not self.given.digits
+        )
         return suits and self.kernel == "wgmma" and shape.piece_rows != FLAT
 
     def needs(self, shape: Shape, loader: str) -> Alignment:

@@ -259,7 +259,7 @@ def _epilogue_cycles(layout: Layout) -> float:
         return cycles
     locating = 2 if shape.piece_rows == FLAT and access.channels_last_output else 1
     cycles += SPILL_CYCLES * config.pass_pixels * passes * (passes > 1 and layout.is_short_of_registers)
-    stores = layout.thread_accumulators / access.output_run(shape)
+    stores = layout.thread_accumulators / access.output_run(shape) * (1 if access.pass_is_one_phase(shape) else 2)
     return cycles + stores * THREAD_STORE_CYCLES * locating
 
 

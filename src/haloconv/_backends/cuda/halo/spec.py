@@ -143,6 +143,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
             "OUTPUT_RUN": access.output_run(shape),
             "SWAPPED": access.is_swapped(shape),
             "PASS_CHANNELS": layout.pass_channels,
+            "PASS_IS_ONE_PHASE": access.pass_is_one_phase(shape),
             "PASS_PIXELS": config.pass_pixels,
             "LINE_BYTES": layout.line_bytes,
             "STAGING_BUFFERS": config.staging_buffers,

@@ -69,7 +69,7 @@ struct StagedEpilogue {
       else if (exists)
         copy_async<greater(RUN_BYTES, 4)>(to, from, true);
     };
-    pass.move(params, consumer.thread, p.residual, p.residual_strides, read, write);
+    pass.move(params, consumer.thread, p.residual, p.residual_strides, OF_RESIDUAL, read, write);
     if constexpr (ASYNC) copy_async_commit(), copy_async_wait<0>();
     consumer.sync();
   }
@@ -189,7 +189,7 @@ struct StagedEpilogue {
         if (exists) store_global<RUN_BYTES>(to, run);
       };
       consumer.sync();
-      pass.move(params, consumer.thread, params.problem.output, params.problem.output_strides, read, write);
+      pass.move(params, consumer.thread, params.problem.output, params.problem.output_strides, OF_OUTPUT, read, write);
     }
   }
 

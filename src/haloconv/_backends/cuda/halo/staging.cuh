@@ -23,6 +23,7 @@ constexpr int best_lanes(int least = 1) {
   return moves_with(least) <= moves_with(more) ? least : more;
 }
 constexpr int PLACE_LANES = Config::CHANNELS_LAST_OUTPUT ? lesser(PASS_CHANNELS / Config::OUTPUT_RUN, 8) : best_lanes();
+constexpr bool EVENLY_SPACED = Config::PASS_IS_ONE_PHASE;  // its filters, in the output
 
 struct Consumer {
   int number, thread;
@@ -74,7 +75,8 @@ struct Pass {
   // Moves a thread's runs of OUTPUT_RUN elements between staging and an array. `read` takes a run's shared address, its
   // pointer and whether it exists; `write` takes those and what `read` gave. Reads go in batches, for their latency.
   template <class T, class Read, class Write>
-  DEVICE void move(const Params& params, int thread, T* array, const Strides& strides, Read read, Write write) const {
+  DEVICE void move(const Params& params, int thread, T* array, const Strides& strides, Folds folds, Read read,
+                   Write write) const {
     constexpr int CHANNEL_RUN = Config::CHANNELS_LAST_OUTPUT ? Config::OUTPUT_RUN : 1,
                   ROW_PLACES = greater(PLACES / Config::PIECE_ROWS, 1);
     constexpr int APART = PLACE_LANES * CHANNEL_RUN, STEPS = PASS_CHANNELS / APART;
@@ -82,7 +84,8 @@ struct Pass {
     const Problem& p = params.problem;
     const int channels = lesser<Index>(Index(p.out_channels) - channel, PASS_CHANNELS);
     const Index step = strides.channel;
-    const Index first = (group * Index(p.out_channels) + channel) * step +
+    const Index filter = group * Index(p.out_channels) + channel;
+    const Index first = (EVENLY_SPACED ? filter_offset(p, folds, step, filter) : 0) +
                         piece.parity[0] * Index(strides.axis[Y] / 2) + piece.parity[1] * Index(strides.axis[X] / 2);
 #pragma unroll(STEPS > 2 ? 1 : 4)
     for (u32 i = thread; i < PLACES * PLACE_LANES; i += THREADS_PER_CONSUMER) {
@@ -92,8 +95,13 @@ struct Pass {
                          ? place
                          : place % ROW_PLACES * Config::OUTPUT_RUN * Config::PIECE_ROWS + place / ROW_PLACES;
       Pixel pixel;
-      if (!locate_output(params, piece, position + at, pixel)) continue;
-      T* next = array + (first + pixel.offset(strides) + c * step);
+      if (!locate_output(params, piece, position + at, pixel) || (EVENLY_SPACED && is_skipped(p, filter, pixel)))
+        continue;
+      T* next = array + (first + pixel.offset(strides) + EVENLY_SPACED * c * step);
+      auto pointer = [&](T* even, int n) {
+        return EVENLY_SPACED ? even : even + filter_offset(p, folds, step, filter + c + n);
+      };
+      auto exists = [&](int n) { return n < channels - c && (EVENLY_SPACED || !is_skipped(p, filter + c + n, pixel)); };
       auto staged_at = [&](int n) {  // the swizzle repeats after 8 lines
         return Config::CHANNELS_LAST_OUTPUT
                    ? staged(c + n, at)
@@ -104,11 +112,11 @@ struct Pass {
         Bits<RUN_BYTES> held[BATCH];
         T* ahead = next;
 #pragma unroll
-        for (int j = 0, n = batch; j < BATCH; j++, n += APART, ahead += APART * step)
-          held[j] = read(staged_at(n), ahead, n < channels - c);
+        for (int j = 0, n = batch; j < BATCH; j++, n += APART, ahead += EVENLY_SPACED * APART * step)
+          held[j] = read(staged_at(n), pointer(ahead, n), exists(n));
 #pragma unroll
-        for (int j = 0, n = batch; j < BATCH; j++, n += APART, next += APART * step)
-          write(staged_at(n), next, n < channels - c, held[j]);
+        for (int j = 0, n = batch; j < BATCH; j++, n += APART, next += EVENLY_SPACED * APART * step)
+          write(staged_at(n), pointer(next, n), exists(n), held[j]);
       }
     }
   }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from haloconv._backends.cuda.common import geometry, params
 from haloconv._backends.cuda.common.launch import Launch
 from haloconv._backends.cuda.common.source import Setting, stub
-from haloconv._core.problem import Axis, Operand, Problem, ceil_div
+from haloconv._core.problem import Axis, Digit, Operand, Problem, ceil_div
 from haloconv._core.strides import widest_run
 
 _THREADS = 128
@@ -25,6 +25,7 @@ class Packing:
     channels: int
     subpixel: bool = False  # a 3x3 filter after upsampling, as four 2x2 filters; `filters` and `taps` count those
     tap_places: tuple[int, ...] = ()  # where each tap goes, if not in order
+    digits: tuple[Digit, ...] = ()  # in whose order the filters are
 
     @property
     def unit_channels(self) -> int:
@@ -48,18 +49,18 @@ class Packing:
         return f"{kind} [{self.filters}, {self.taps}, {self.channels}]"
 
     def launch(self, layer: Problem) -> Launch:
-        return self._launch(layer.weight, layer.groups, layer.weight_gap)
+        return self._launch(layer.weight, layer.groups)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019 - a packing is a small value
-    def _launch(self, weight: Operand, groups: int, gap: int) -> Launch:
+    def _launch(self, weight: Operand, groups: int) -> Launch:
         # The kernel reads the filter's fields alone. A problem made of nothing else lets all layers share its code.
         axes = tuple(Axis(taps, taps) for taps in weight.shape[2:])
         output = Operand(weight.dtype, (1, weight.shape[0], *[1] * len(axes)), (0,) * len(weight.shape))
-        problem = Problem(axes, weight, weight, output, groups=groups, weight_gap=gap)
+        problem = Problem(axes, weight, weight, output, groups=groups, digits=tuple(Digit(d.base) for d in self.digits))
         matrix = geometry.dense_terms(weight, channels_fastest=False)
         wide = (
             matrix is not None
-            and not (gap or self.tap_places)
+            and not (weight.folds or self.tap_places)
             and self.taps <= _MOST_THREAD_TAPS
             and self.channels % (2 * self.unit_channels) == 0
             and widest_run(matrix, 1) >= min(16 // weight.item_bytes, self.unit_channels)
@@ -80,7 +81,7 @@ class Packing:
             "REORDERS_TAPS": bool(self.tap_places),
             "TAP_PLACE": self.tap_places or (0,),
         }
-        counts = self.tap_bytes // 16, weight.shape[0], problem.out_channels
+        counts = self.tap_bytes // 16, weight.shape[0]
         own = (*params.divisors(counts, large), tasks, self.plane_bytes)
         values = params.problem_values(problem, large) + own
         return Launch(

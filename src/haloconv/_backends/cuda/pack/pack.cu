@@ -6,7 +6,7 @@
 
 struct alignas(64) Params {
   Problem problem;
-  Divisor units, filters, group_filters;  // the units are of one tap
+  Divisor units, filters;  // the units are of one tap
   i64 tasks, plane_bytes;
 };
 
@@ -42,8 +42,7 @@ KERNEL(Config::THREADS, 1) haloconv_pack(const GRID_CONSTANT Params params) {
     first_tap = task % (ALL_TAPS / Config::THREAD_TAPS) * Config::THREAD_TAPS;
   }
   const Index channel = unit * UNIT_TERMS, channel_stride = p.weight_strides.channel;
-  const Weight* from =
-      p.weight + (filter_offset(p, params.group_filters.quotient(filter), filter) + channel * channel_stride);
+  const Weight* from = p.weight + (weight_offset(p, filter) + channel * channel_stride);
   admit_successor();
   wait_for_predecessor();
   if (!busy) return;
