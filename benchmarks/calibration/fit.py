@@ -20,7 +20,7 @@ import timings
 from scipy.optimize import least_squares
 
 from haloconv._backends.cuda import direct, fma, warp
-from haloconv._backends.cuda.gradient import copies, parts, staged
+from haloconv._backends.cuda.gradient import copies, parts, sliding, staged
 from haloconv._backends.cuda.halo import cost as halo_cost
 from haloconv._backends.cuda.halo.spec import HaloSpec
 
@@ -29,7 +29,8 @@ MODELS = {  # the kind of spec, and the modules that have its constants
     "warp": (warp.WarpSpec, [warp.cost]),
     "direct": (direct.DirectSpec, [direct.cost]),
     "fma": (fma.FmaSpec, [fma]),
-    "gradient": (staged.StagedSpec, [staged, parts, copies]),  # last, as it builds on the halo kernel's
+    "gradient": (staged.StagedSpec, [staged, parts, copies]),  # these two last, as they build on others
+    "sliding": (sliding.SlidingSpec, [sliding]),
 }
 LEVEL = 0.6  # the share of a problem's common error that is forgiven, as it does not change the order
 TOO_LOW = 1.5  # such an estimate gets its candidate chosen, so it counts most

@@ -33,6 +33,14 @@ FEATURES = {
     | {"padding_mode": ("replicate", "zeros", "zeros"), "scale": FIRST, "shift": FIRST},
     "3d_strided_in_groups": {"sizes": (7, 9, 8), "taps": (2, 3, 3), "stride": 2, "dilation": (3, 1, 1), "groups": 2},
     "3d_in_time_alone": {"sizes": (5, 4, 8), "taps": (3, 1, 1), "padding": (1, 0, 0), "upsample": 2},
+    # Halos that would be mostly holes, and windows in several blocks of taps.
+    "atrous": {"sizes": (11, 24), "dilation": 8, "padding": 8, "bias": FIRST},
+    "atrous_rows": {"sizes": (13, 9), "dilation": (6, 1), "padding": (5, 1), "padding_mode": "reflect"},
+    "atrous_1d": {"sizes": (150,), "taps": (3,), "dilation": 51, "padding": ((102, 0),), "shift": FIRST},
+    "atrous_3d": {"sizes": (3, 7, 16), "taps": (2, 2, 3), "dilation": (1, 4, 9), "stride": (1, 1, 2), "padding": 3},
+    "patches": {"sizes": (12, 16), "taps": (4, 4), "stride": 4, "padding": 0},
+    "large_filter": {"sizes": (9, 16), "taps": (13, 11), "padding": (6, 5), "batch": 1},
+    "long_filter": {"sizes": (64,), "taps": (67,), "padding": 33},
     # Transposed.
     "transposed": TRANSPOSED | {"bias": FIRST},
     "transposed_stride": TRANSPOSED | {"stride": 2, "output_padding": (1, 0), "bias": FIRST, "gain": FIRST},
@@ -106,6 +114,8 @@ FILTER_GRADIENTS = {
     **{name: FEATURES[name] for name in ("dilation", "uneven_filter_and_padding", "padding_past_the_window")},
     **{name: FEATURES[name] for name in ("one_output_pixel", "many_small_images", "one_channel", "first_to_last")},
     **{name: FEATURES[name] for name in ("depthwise_with_multiplier", "3d_strided_in_groups", "misaligned_last")},
+    **{name: FEATURES[name] for name in ("atrous_3d", "patches", "large_filter", "long_filter")},
+    "atrous": {"sizes": (11, 24), "dilation": 8, "padding": 8},
     "many_channels": {"channels": 136, "filters": 200, "groups": 1, "sizes": (4, 8), "taps": (1, 1), "padding": 0},
     "many_pixels": {"batch": 3, "sizes": (41, 56)},
     "pointwise_strided": {"taps": (1, 1), "stride": 2, "padding": 0},

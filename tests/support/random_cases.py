@@ -29,6 +29,7 @@ def _axis(random, longest, operation, pointwise):
     if pointwise:
         return size, 1, random.choice([1, 1, 1, stride]), (0, 0), 1, "zeros", 0
     taps, dilation = random.choice([3, 1, 2, 3, 4, 5][: 4 if longest < 10 else 6]), random.choice([1, 1, 1, 2])
+    dilation = random.choice([4, 8, 9]) if longest > 16 and random.randint(0, 11) == 11 else dilation
     mode = random.choice(["zeros", "zeros", *PADDING_MODES]) if operation == "convolution" else "zeros"
     padding, window = (random.randint(0, 3), random.randint(0, 3)), (taps - 1) * dilation + 1
     if operation == "transposed":

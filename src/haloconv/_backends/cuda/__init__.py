@@ -12,6 +12,7 @@ from haloconv._backends.cuda.common.launch import Launch
 from haloconv._backends.cuda.common.operands import why_no_tensor_cores
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec
 from haloconv._backends.cuda.common.target import Target
+from haloconv._backends.cuda.direct import window
 from haloconv._backends.cuda.pack import regroup
 from haloconv._backends.cuda.runtime import compiler
 from haloconv._core.errors import BackendError
@@ -40,7 +41,7 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
         return "it needs a filter"
     if kernel in _HALO:
         return halo.why_not(kernel, problem, target)
-    return direct.why_not(problem) if kernel == "direct" else why_no_tensor_cores(problem, target)
+    return window.why_not(problem) if kernel == "direct" else why_no_tensor_cores(problem, target)
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,12 +1,11 @@
 """The direct kernel's cost model. Its constants are as `common/cost.py` describes."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from haloconv._backends.cuda.common import cost, geometry
+from haloconv._backends.cuda.common.target import Target
+from haloconv._backends.cuda.direct.window import THREADS, Window
 from haloconv._core.problem import Problem, ceil_div
-
-if TYPE_CHECKING:
-    from haloconv._backends.cuda.direct import DirectSpec
 
 ISSUE_CYCLES = 1.56  # for an instruction
 LOAD_INSTRUCTIONS = 5.31
@@ -33,47 +32,49 @@ class Rates(NamedTuple):
     passes: float  # over the input
 
 
-def rates(spec: "DirectSpec") -> Rates:
-    layer, config, (rows, columns, loads), threads = spec.layer, spec.config, spec.window, spec.THREADS
-    steps = layer.in_channels // spec.filter_channels
-    item_bytes, along_channels = layer.input.item_bytes, spec.along_channels
-    input_run, output_run = spec.alignment.input_run, spec.alignment.output_run
+def rates(window: Window, target: Target, filter_bytes: int) -> Rates:
+    layer, config, (rows, columns, loads), threads = window.layer, window.config, window.inputs, THREADS
+    steps = layer.in_channels // window.filter_channels * window.tap_blocks
+    item_bytes, along_channels = layer.input.item_bytes, window.along_channels
+    input_run, output_run = window.alignment.input_run, window.alignment.output_run
     converted = rows * columns * (input_run if along_channels else 1) * (item_bytes == 2)
     step = (
-        spec.products + converted + (LOAD_INSTRUCTIONS + cost.prologue_instructions(layer) * input_run) * rows * loads
+        window.products + converted + (LOAD_INSTRUCTIONS + cost.prologue_instructions(layer) * input_run) * rows * loads
     )
-    step += layer.taps * spec.filter_channels * ceil_div(config.channels, 4)
-    staged = spec.filter_bytes / 4 / threads * layer.weight.item_bytes / 2
-    thread = (
-        steps * step + spec.accumulators * (1 + 4 / output_run) + SETUP_INSTRUCTIONS + STAGING_INSTRUCTIONS * staged
-    )
-    waits = STEP_LATENCY * steps * rows / (spec.rows_ahead + 1)
+    step += window.terms * ceil_div(config.channels, 4)
+    staged = filter_bytes / 4 / threads * layer.weight.item_bytes / 2
+    thread = steps * step + window.outputs * (1 + 4 / output_run) + SETUP_INSTRUCTIONS + STAGING_INSTRUCTIONS * staged
+    waits = STEP_LATENCY * steps * rows / (window.rows_ahead + 1)
     # How a warp lies in memory: lanes across the channels, and the bytes from one lane's pixels to the next one's.
     across = config.channel_threads if geometry.is_channels_last(layer.output) else 1
-    apart = config.columns * layer.axes[1].stride * abs(layer.input.strides[-1]) * item_bytes
-    used = max(spec.tile[0] / layer.out_channels, 1) * layer.in_channels * item_bytes if along_channels else apart
-    line = threads / 32 * steps * rows * loads * LINE_CYCLES * (1 + STRIDED_FACTOR * (layer.axes[1].stride > 1))
+    apart = config.columns * layer.axes[-1].stride * abs(layer.input.strides[-1]) * item_bytes
+    used = (
+        max(window.block_channels / layer.out_channels, 1) * layer.in_channels * item_bytes if along_channels else apart
+    )
+    line = threads / 32 * steps * rows * loads * LINE_CYCLES * (1 + STRIDED_FACTOR * (layer.axes[-1].stride > 1))
     return Rates(
-        issue=threads * thread / spec.target.rates.fma_rate * ISSUE_CYCLES,
+        issue=threads * thread / target.rates.fma_rate * ISSUE_CYCLES,
         latency=waits + thread * ALONE_CYCLES,
         cache=line * max(32 / across * min(apart / 128, max(used / 128, 1)), 1),
         row_ends=line * 16 * (not along_channels),
         storing=STORE_FACTOR
         * cost.store_cycles(layer, output_run, (config.channels, config.columns), (across, 32 // across)),
         # Each tile of channels reads all of its groups' input, in whole sectors.
-        passes=max(layer.out_channels / spec.tile[0], 32 / used if along_channels and used < apart else 1, 1),
+        passes=max(layer.out_channels / window.block_channels, 32 / used if along_channels and used < apart else 1, 1),
     )
 
 
-def seconds(spec: "DirectSpec", problem: Problem, columns: int, all_blocks: int) -> float:
-    target, rate, blocks = spec.target, spec.rates, ceil_div(all_blocks, spec.target.sms)
-    y = problem.axes[0]
-    block_rows = spec.config.rows * y.stride * max(spec.THREADS / spec.config.channel_threads / columns, 1)
-    passes = rate.passes * (1 + OVERLAP_FACTOR * max(y.window - y.stride, 0) / block_rows)
+def seconds(window: Window, rate: Rates, target: Target, resident: int, problem: Problem) -> float:
+    (channel_tiles, columns, _, pixel_tiles), y = window.grid(problem), problem.axes[-2]
+    all_blocks = channel_tiles * pixel_tiles
+    blocks = ceil_div(all_blocks, target.sms)
+    block_rows = window.config.rows * y.stride * max(THREADS / window.config.channel_threads / columns, 1)
+    passes = rate.passes * (1 + OVERLAP_FACTOR * min(max(y.window - y.stride, 0) / block_rows, y.taps))
+    passes *= problem.axes[0].taps if len(problem.axes) == 3 else 1
     nbytes = passes * problem.input.size * problem.input.item_bytes / target.sms
     busy = cost.overlapped(
         blocks * rate.issue,
-        ceil_div(blocks, spec.resident) * rate.latency,
+        ceil_div(blocks, resident) * rate.latency,
         blocks * (rate.cache + rate.row_ends / columns)
         + rate.storing * problem.output.size / min(all_blocks, target.sms),
         cost.l2_cycles(nbytes, target, all_blocks),

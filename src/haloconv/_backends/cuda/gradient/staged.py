@@ -11,17 +11,18 @@ from haloconv._backends import MOST_WORKSPACE, SCRATCH_ALIGNMENT, Search
 from haloconv._backends.cuda.common import cost, geometry, params
 from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
 from haloconv._backends.cuda.common.launch import Copy, TensorMap
+from haloconv._backends.cuda.common.operands import operand_type, why_no_tensor_cores
 from haloconv._backends.cuda.common.source import Config, namespace, wgmma_macros
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.gradient import copies, parts
 from haloconv._backends.cuda.gradient.spec import GradientChoice, GradientSpec
-from haloconv._backends.cuda.gradient.stages import CHUNK, GradientConfig, Stages, accesses, as_input
+from haloconv._backends.cuda.gradient.stages import SLAB, GradientConfig, Stages, accesses, as_input
 from haloconv._backends.cuda.halo import spec as halo
 from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, TMA, TRANSPOSING
 from haloconv._backends.cuda.halo.cost import thread_cycles
 from haloconv._backends.cuda.halo.grid import Grid
 from haloconv._backends.cuda.halo.maps import input_map
-from haloconv._backends.cuda.halo.tiling import MOST_STRIDE, planes_of, reach
+from haloconv._backends.cuda.halo.tiling import MOST_STRIDE, outer_axes_to_try, planes_of, reach
 from haloconv._core.caches import cached
 from haloconv._core.layers import layer_of
 from haloconv._core.problem import Problem, ceil_div, round_up
@@ -34,6 +35,9 @@ _PIECE_SIZES_TRIED = {True: 3, False: 1}  # in a wide search, and in a narrow on
 # The cost model's constants: see `common/cost.py`.
 PRODUCT_FACTOR = 1.18  # over the tensor cores' nominal time
 SHARED_FACTOR = 0.77  # over the time of moving 128 bytes a cycle through shared memory
+MMA_FACTOR = 1.0  # the same two for `mma.sync`
+MMA_SHARED_FACTOR = 1.2
+FEW_WARPS_FACTOR = 0.25  # more, with only one warp to each scheduler
 PIECE_CYCLES = 74.2  # that a warpgroup loses between two pieces
 PORT_BYTES = 69.3  # a cycle, from the L2 cache to one SM
 TRANSPOSING_FACTOR = 2.75  # over the halo kernel's estimate for that loader, as are the next two
@@ -49,12 +53,17 @@ SHARPNESS = 4.53
 MEMORY_SHARPNESS = 8.74
 
 
-def _piece_cycles(stages: Stages) -> float:
+def _piece_cycles(kernel: str, stages: Stages) -> float:
     config, pairs = stages.config, list(zip(stages.arrays, stages.chunks, strict=True))
     slabs = stages.warpgroups * config.slabs * config.piece_pixels // 16
     stored = sum(chunks * a.halo_bytes * (1 if a.config.loader == TMA else 3) for a, chunks in pairs)
     reading = slabs * 16 * (1 + 1 / stages.product_slabs) + stored / 128
     multiplying = max(slabs * 32 * PRODUCT_FACTOR, reading * SHARED_FACTOR) + PIECE_CYCLES / stages.warpgroups
+    if kernel == "mma":
+        steps = slabs * stages.accesses[0].operand_bytes / 2
+        tensor = steps * SLAB * SLAB * 16 / stages.accesses[0].target.rates.mma_rate
+        tensor *= MMA_FACTOR + FEW_WARPS_FACTOR / stages.warpgroups
+        multiplying = cost.overlapped(tensor, MMA_SHARED_FACTOR * (steps * 32 * (1 + 1 / config.slabs) + stored / 128))
     fetching = sum(chunks * array.halo_bytes for array, chunks in pairs) / PORT_BYTES + REQUEST_CYCLES * sum(
         stages.chunks
     )
@@ -70,11 +79,11 @@ class StagedSpec(GradientSpec[GradientConfig]):
 
     @cached
     def stages(self) -> Stages:
-        return Stages(accesses(self.layer, self.target, self.alignment, self.config.piece_rows), self.config)
+        return Stages(accesses(self.layer, self.target, self.alignment, self.config), self.config)
 
     @cached
     def rates(self) -> float:
-        return _piece_cycles(self.stages)
+        return _piece_cycles(self.kernel, self.stages)
 
     @property
     def entry(self) -> str:
@@ -86,12 +95,13 @@ class StagedSpec(GradientSpec[GradientConfig]):
 
     @property
     def macros(self) -> str:
-        return "#define TWO_HALOS\n" + wgmma_macros(CHUNK * self.stages.product_slabs)
+        own = wgmma_macros(SLAB * self.stages.product_slabs) if self.kernel == "wgmma" else ""
+        return f"#define TWO_HALOS\n#define ARCH {self.target.capability}\n{own}"
 
     @property
     def tile(self) -> tuple[int, int, int, int]:
         config = self.config
-        return CHUNK * config.filter_warpgroups, 1, CHUNK * config.column_warpgroups * config.slabs, config.piece_pixels
+        return SLAB * config.filter_warpgroups, 1, SLAB * config.column_warpgroups * config.slabs, config.piece_pixels
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -100,12 +110,12 @@ class StagedSpec(GradientSpec[GradientConfig]):
     def preamble(self, large: bool) -> str:
         stages, text = self.stages, '#include "common/numbers.cuh"\n'  # both share it
         offset, barriers = 0, sum(array.nbytes for array in stages.arrays)
-        for name, array, chunks in zip(("input", "gradient"), stages.arrays, stages.chunks, strict=True):
+        for name, array, channels in zip(("input", "gradient"), stages.arrays, stages.channels, strict=True):
             config = halo.loader_constants(array, large) | {
                 "HALO_OFFSET": offset,
                 "RAW_OFFSET": offset + array.config.halo_stages * array.halo_bytes,
                 "BARRIERS_OFFSET": barriers,
-                "WHOLE_CHUNKS": array.access.layer.in_channels % (CHUNK * chunks) == 0,
+                "WHOLE_CHUNKS": array.access.layer.in_channels % channels == 0,
             }
             text += namespace(name, "halo/loaders.cuh", config)
             offset, barriers = offset + array.nbytes, barriers + array.barrier_bytes
@@ -134,7 +144,7 @@ class StagedSpec(GradientSpec[GradientConfig]):
         given, taken_bytes = (problem, copies.nbytes(problem)) if self.copies else (None, 0)
         if given and (taken_bytes > MOST_WORKSPACE or layer_of(problem := copies.on_copies(given)) != self.layer):
             return
-        pieces, problem = planes_of(problem).grid(self.stages.shape, 1)[2], geometry.as_2d(problem)
+        pieces, problem = planes_of(problem, 0).grid(self.stages.shape, 1)[2], geometry.as_2d(problem)
         for count in parts.counts(
             problem, self.in_parts, math.prod(self.stages.grid), self.target.sms, pieces, taken_bytes
         ):
@@ -185,7 +195,7 @@ class StagedChoice(GradientChoice[StagedSpec]):
     def _loads(self) -> list[tuple[Any, Problem, Grid]]:
         """The layout, problem and grid of each array's loader."""
         pairs = zip(self.spec.stages.arrays, (self.problem, as_input(self.problem)), strict=True)
-        return [(layout, problem, Grid.of(layout, planes_of(problem))) for layout, problem in pairs]
+        return [(layout, problem, Grid.of(layout, problem)) for layout, problem in pairs]
 
     @property
     def is_large(self) -> bool:
@@ -206,9 +216,8 @@ class StagedChoice(GradientChoice[StagedSpec]):
         return input_map(input, self.problem), input_map(gradient, as_input(self.problem), "weight")
 
 
-def _warpgroups(problem: Problem) -> list[tuple[int, int, int]]:
-    filters, channels = ceil_div(problem.out_channels, CHUNK), ceil_div(problem.in_channels, CHUNK)
-    taps = math.prod(problem.weight.shape[2:][-2:])
+def _warpgroups(problem: Problem, taps: int) -> list[tuple[int, int, int]]:
+    filters, channels = ceil_div(problem.out_channels, SLAB), ceil_div(problem.in_channels, SLAB)
     if taps == 1:
         return [t for t in _POINTWISE_WARPGROUPS if t[0] <= filters and t[1] * t[2] < 2 * channels][:3]
     warpgroups = [
@@ -219,16 +228,20 @@ def _warpgroups(problem: Problem) -> list[tuple[int, int, int]]:
     return sorted(warpgroups, key=lambda t: (-math.prod(t), t[0], t[1]))[:2]
 
 
-def _pieces(problem: Problem, tried: int) -> Iterator[tuple[int, int]]:
-    """Rows and pixels: those that multiply the fewest zeros, and the least, which fits if any does."""
-    y, x = geometry.as_2d(problem).axes[-2:]
-    step = 16 if all(map(geometry.is_channels_last, (problem.input, problem.output))) else 64
-    for rows in [8] * (y.out_size > 1 or reach(y) > 0) + [1] * (reach(y) == 0):
-        sizes = sorted(range(step, 257, step), key=lambda size: ceil_div(x.out_size * rows, size) * (size + 32))
-        yield from ((rows, size) for size in dict.fromkeys([*sizes[:tried], 128, 64]))
+def _pieces(problem: Problem, tried: int) -> Iterator[GradientConfig]:
+    """Those that multiply the fewest zeros, and the least, which fits if any does."""
+    (y, x), line = geometry.as_2d(problem).axes[-2:], 128 // problem.input.item_bytes
+    step = 16 if all(map(geometry.is_channels_last, (problem.input, problem.output))) else line
+    for outer in outer_axes_to_try(layer_of(problem)):
+        is_flat = outer > 0 or reach(y) == 0
+        for rows in [8] * (y.out_size > 1 or not is_flat) + [1] * is_flat:
+            sizes = range(step, 4 * line + 1, step)
+            best = sorted(sizes, key=lambda size: ceil_div(x.out_size * rows, size) * (size + line // 2))[:tried]
+            for size in dict.fromkeys([*best, 2 * line, line]):
+                yield GradientConfig(rows, size, 1, 1, 1, outer_axes=outer)
 
 
-def _staffed(bare: Stages) -> Stages | None:
+def _staffed(kernel: str, bare: Stages) -> Stages | None:
     """With the loading warps shared out best, and as many stages as fit."""
     options, most_bytes = [], bare.accesses[0].target.shared_bytes
     for spare in {count - bare.asks_tma for count in (4, 8, 12)}:
@@ -243,7 +256,7 @@ def _staffed(bare: Stages) -> Stages | None:
         and all(array.fits_registers for array in each.arrays)
         and each.shared_bytes <= most_bytes
     ]
-    if not (best := min(able, key=_piece_cycles, default=None)):
+    if not (best := min(able, key=functools.partial(_piece_cycles, kernel), default=None)):
         return None
     room = most_bytes - 64 * 1024 * (REGISTERS in bare.loaders)  # loads in flight need the L1 cache
     for name, count in ("raw_stages", 3), ("raw_stages", 4), *(("stages", count) for count in range(3, 7)):
@@ -253,37 +266,48 @@ def _staffed(bare: Stages) -> Stages | None:
 
 
 @functools.lru_cache(maxsize=128)
-def _specs(layer: Problem, target: Target, given: Alignment, piece: tuple[int, int], copying: bool) -> list[StagedSpec]:
-    specs, bare = [], Stages(accesses(layer, target, given, piece[0]), GradientConfig(*piece, 1, 1, 1))
+def _specs(
+    kernel: str, layer: Problem, target: Target, given: Alignment, piece: GradientConfig, copying: bool
+) -> list[StagedSpec]:
+    specs, bare = [], Stages(accesses(layer, target, given, piece), piece)
     input, gradient = (
         access.needs(bare.shape, loader) for access, loader in zip(bare.accesses, bare.loaders, strict=True)
     )
     needs = Alignment(input.input_run, gradient.input_run, tma_input=input.tma_input, tma_output=gradient.tma_input)
-    for warpgroups in _warpgroups(layer):
-        if stages := _staffed(Stages(accesses(layer, target, needs, piece[0]), GradientConfig(*piece, *warpgroups))):
+    for filters, columns, slabs in _warpgroups(layer, bare.accesses[0].taps):
+        config = piece._replace(filter_warpgroups=filters, column_warpgroups=columns, slabs=slabs)
+        if stages := _staffed(kernel, Stages(accesses(layer, target, needs, config), config)):
             specs += [
-                StagedSpec("wgmma", layer, target, stages.config, needs, split, copying) for split in (False, True)
+                StagedSpec(kernel, layer, target, stages.config, needs, split, copying) for split in (False, True)
             ]
     return specs
 
 
-def why_not(problem: Problem, target: Target) -> str | None:
-    if not target.rates.wgmma_rate:
+def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
+    if kernel == "wgmma" and not target.rates.wgmma_rate:
         return f"wgmma needs a Hopper GPU, not {target.arch}"
-    if problem.input.dtype == "float32":
+    if kernel == "wgmma" and problem.input.dtype == "float32":
         return "wgmma transposes only 16-bit matrices"
+    if operand_type(problem)[1] > 1:
+        return "it multiplies float32 only as TF32"
     if max(axis.stride for axis in problem.axes) > MOST_STRIDE:
         return f"its strides are at most {MOST_STRIDE}"
-    return None
+    return why_no_tensor_cores(problem, target)
 
 
-def candidates(problem: Problem, target: Target, search: Search) -> Iterator[StagedChoice]:
+def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Iterator[StagedChoice]:
     def specs(seen: Problem, copying: bool) -> list[StagedSpec]:
         pieces = _pieces(seen, _PIECE_SIZES_TRIED[search.wide])
-        return [spec for piece in pieces for spec in _specs(layer_of(seen), target, alignment_of(seen), piece, copying)]
+        layer, alignment = layer_of(seen), alignment_of(seen)
+        return [spec for piece in pieces for spec in _specs(kernel, layer, target, alignment, piece, copying)]
 
     found = specs(problem, copying=False)
     is_awkward = all(set(spec.stages.loaders) != {TMA} for spec in found)
-    if is_awkward and not geometry.is_channels_last(problem.input) and copies.nbytes(problem) <= MOST_WORKSPACE:
+    if (
+        is_awkward
+        and problem.input.item_bytes == 2
+        and not geometry.is_channels_last(problem.input)
+        and copies.nbytes(problem) <= MOST_WORKSPACE
+    ):
         found += specs(copies.on_copies(problem), copying=True)
     return (choice for spec in found for choice in spec.choices(problem))

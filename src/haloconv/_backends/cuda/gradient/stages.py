@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from haloconv._backends.cuda.common.alignment import Alignment
 from haloconv._backends.cuda.common.target import Target
-from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, TMA, TRANSPOSING, Access, access_of
+from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, TMA, TRANSPOSING, Access, Use, access_of
 from haloconv._backends.cuda.halo.layout import BARRIER_BYTES, MOST_TASKS, HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import Shape, phases
 from haloconv._core.caches import cached
 from haloconv._core.problem import Axis, Problem, ceil_div, round_up
 
-CHUNK = 64  # channels of a stage, and the side of a warpgroup's slab
-_ROW_BYTES = 2 * CHUNK
+SLAB = 64  # channels: the side of a warpgroup's slab
+_ROW_BYTES = 128  # of a stage
 
 
 class GradientConfig(NamedTuple):
@@ -27,6 +27,7 @@ class GradientConfig(NamedTuple):
     gradient_warps: int = 0
     stages: int = 2  # in pieces
     raw_stages: int = 2
+    outer_axes: int = 0  # see `halo/tiling.cuh`
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,14 @@ def as_input(problem: Problem) -> Problem:
     return Problem(tuple(Axis(size, 1) for size in gradient.shape[2:]), gradient, weight, gradient, problem.groups)
 
 
-def accesses(layer: Problem, target: Target, alignment: Alignment, piece_rows: int) -> tuple[Access, Access]:
+def accesses(layer: Problem, target: Target, alignment: Alignment, config: GradientConfig) -> tuple[Access, Access]:
+    """With the loaders of the GPU's own halo kernel, whichever way it multiplies."""
     of_input = Alignment(alignment.input_run, tma_input=alignment.tma_input)
     of_gradient = Alignment(alignment.output_run, tma_input=alignment.tma_output)
-    slots = piece_rows > 1
-    return access_of("wgmma", layer, target, of_input, slots), access_of(
-        "wgmma", as_input(layer), target, of_gradient, slots
+    kernel, use = "wgmma" if target.rates.wgmma_rate else "mma", Use(0, config.piece_rows > 1, rounds_itself=True)
+    return (
+        access_of(kernel, layer, target, of_input, use._replace(outer_axes=config.outer_axes)),
+        access_of(kernel, as_input(layer), target, of_gradient, use),
     )
 
 
@@ -77,7 +80,7 @@ class Stages:
 
     @cached
     def shape(self) -> Shape:
-        return Shape(self.config.piece_rows, self.config.piece_pixels, 1, 1, CHUNK, self.config.piece_pixels)
+        return Shape(self.config.piece_rows, self.config.piece_pixels, 1, 1, SLAB, self.config.piece_pixels)
 
     @cached
     def loaders(self) -> tuple[str, ...]:
@@ -92,9 +95,15 @@ class Stages:
         return self.config.column_warpgroups * self.config.slabs if self.slabs_are_taps else 1
 
     @property
-    def chunks(self) -> tuple[int, int]:
-        """Of a piece: of the input, and of the gradient."""
-        return self.config.column_warpgroups * self.config.slabs // self.tile_taps, self.config.filter_warpgroups
+    def channels(self) -> tuple[int, int]:
+        """Of a tile: of the input, and of the gradient."""
+        config = self.config
+        return SLAB * config.column_warpgroups * config.slabs // self.tile_taps, SLAB * config.filter_warpgroups
+
+    @property
+    def chunks(self) -> tuple[int, ...]:
+        """The stages that those take for a piece."""
+        return tuple(count * self.accesses[0].operand_bytes // _ROW_BYTES for count in self.channels)
 
     @property
     def warpgroups(self) -> int:
@@ -134,7 +143,7 @@ class Stages:
         """From one of a warpgroup's slabs to the next, if one product can take them all."""
         array, (y, x) = self.arrays[0], self.accesses[0].axes
         if not self.slabs_are_taps:
-            return None if array.access.pixel_major and self.config.piece_pixels > CHUNK else array.halo_bytes
+            return None if array.access.pixel_major and self.config.piece_pixels > SLAB else array.halo_bytes
         slots = []
         for r, s in itertools.product(range(y.taps), range(x.taps)):
             (row, y_phase), (column, x_phase) = divmod(r * y.dilation, y.stride), divmod(s * x.dilation, x.stride)
@@ -151,6 +160,6 @@ class Stages:
     @cached
     def grid(self) -> tuple[int, int, int, int]:
         """Tiles of taps, of channels and of filters, and groups."""
-        problem, (channels, filters) = self.accesses[0].layer, (CHUNK * count for count in self.chunks)
+        problem, (channels, filters) = self.accesses[0].layer, self.channels
         tiles = ceil_div(problem.in_channels, channels), ceil_div(problem.out_channels, filters)
         return problem.taps // self.tile_taps, *tiles, problem.groups

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import Alignment, tma_reaches
@@ -25,21 +27,33 @@ _TMA_BOX = 256  # the longest side of what one copy moves
 _TMA_STEP = 8  # from one pixel that it takes to the next
 
 
+class Use(NamedTuple):
+    """What a kernel asks of its halos."""
+
+    outer_axes: int = 0  # see `tiling.cuh`
+    needs_slots: bool = False  # which rules out `pixel_major`
+    rounds_itself: bool = False  # so that float32 arrives as it is
+
+
 class Access:
     """`access_of` makes one."""
 
-    def __init__(self, kernel: str, layer: Problem, target: Target, alignment: Alignment, needs_slots: bool) -> None:
+    def __init__(self, kernel: str, layer: Problem, target: Target, alignment: Alignment, use: Use) -> None:
         self.kernel, self.given, self.target, self.alignment = kernel, layer, target, alignment
         self.layer = own = launched(layer)
-        self.axes = own.axes[-2:]  # that tiles are cut along
+        self.outer_axes, x = use.outer_axes, own.axes[-1]
+        # Those that tiles are cut along, as one halo sees them.
+        self.axes = tuple(replace(a, taps=1) if i < use.outer_axes else a for i, a in enumerate(own.axes[-2:]))
+        # An outer tap moves a halo along its rows by a multiple of this, and a parity by one.
+        keeps_aligned = math.gcd(x.dilation, x.pad_before) if use.outer_axes == 2 else int(geometry.is_subpixel(layer))
         self.taps = self.axes[0].taps * self.axes[1].taps
-        self.depth_taps = own.taps // self.taps
+        self.outer_taps = own.taps // self.taps
         self.subpixel = geometry.is_subpixel(layer)
         self.along_channels, self.channels_last_output = map(geometry.is_channels_last, (own.input, own.output))
 
-        self.operand, self.planes = operand_type(layer)
+        self.operand, self.planes = (own.input.dtype, 1) if use.rounds_itself else operand_type(layer)
         self.splits = self.planes > 1  # float32 goes in parts, for which a thread keeps a second set of accumulators
-        self.operand_bytes = 4 if self.operand == "tf32" else 2
+        self.operand_bytes = 4 if self.operand in ("tf32", "float32") else 2
         self.unit_channels = 16 // self.operand_bytes
 
         self.mends = any(axis.mode != "zeros" for axis in self.axes)  # the TMA pads with zeros alone
@@ -51,21 +65,21 @@ class Access:
             maps_images
             and alignment.tma_input
             and all(axis.upsample == 1 and axis.stride <= _TMA_STEP for axis in self.axes)
-            and (not self.mends or all(map(self._can_mend, self.axes)))
-            and (self.along_channels or not self.subpixel)  # a parity would shift a box off its alignment
+            and (not self.mends or (not use.outer_axes and all(map(self._can_mend, self.axes))))
+            and (self.along_channels or keeps_aligned * own.input.item_bytes % 16 == 0)
         )
 
         if self.along_channels:
             self.input_run = math.gcd(alignment.input_run, self.unit_channels, own.in_channels)
         else:
-            self.input_run = alignment.input_run if geometry.keeps_runs(self.axes[1]) and not self.subpixel else 1
+            self.input_run = math.gcd(alignment.input_run, keeps_aligned) if geometry.keeps_runs(x) else 1
         # Whether NCHW pixels can go to the tensor cores as they lie, which transpose 16-bit matrices themselves.
         self.pixel_major = (
             geometry.is_pointwise(own)
             and len(own.axes) == 2
             and own.input.dtype == self.operand
-            and not (self.along_channels or own.prologue or needs_slots)
-            and self.input_run >= 4
+            and not (self.along_channels or own.prologue or use.needs_slots)
+            and (self.input_run >= 4 or self.operand_bytes == 4)
             and target.capability >= 80
         )
 
@@ -127,7 +141,8 @@ class Access:
 
     def slab_pixels(self, shape: Shape) -> int:
         """Of a pixel-major stage."""
-        return 32 if self.has_tma and 32 in (math.gcd(shape.piece_pixels, 64), self._slab_multiple(shape)) else 64
+        is_narrow = self.has_tma and 32 in (math.gcd(shape.piece_pixels, 64), self._slab_multiple(shape))
+        return 32 if is_narrow or self.operand_bytes == 4 else 64
 
     def piece_slots(self, tiling: Tiling) -> int:
         shape = tiling.shape
@@ -139,7 +154,7 @@ class Access:
         by_tma = self._tma_loads and (shape.piece_rows != FLAT or self._slab_multiple(shape) > 1)
         if not (self.along_channels or self.pixel_major):
             return [TRANSPOSING] * (by_tma and max(tiling.raw_box) <= _TMA_BOX) + [REGISTERS]
-        whole_units = self.input_run == 8 and layer.input.dtype == self.operand and not layer.prologue
+        whole_units = self.input_run == self.unit_channels and layer.input.dtype == self.operand and not layer.prologue
         by_threads = ASYNC if self.target.capability >= 80 and (whole_units or self.pixel_major) else REGISTERS
         if by_tma and self._is_ready(layer.input.dtype, True) and max(rows * y.stride, columns * x.stride) <= _TMA_BOX:
             if not (layer.prologue or self.mends):
@@ -198,6 +213,5 @@ class Access:
 
 
 @functools.lru_cache(maxsize=256)
-def access_of(kernel: str, layer: Problem, target: Target, alignment: Alignment, needs_slots: bool = False) -> Access:
-    """`needs_slots` rules out `pixel_major`."""
-    return Access(kernel, layer, target, alignment, needs_slots)
+def access_of(kernel: str, layer: Problem, target: Target, alignment: Alignment, use: Use) -> Access:
+    return Access(kernel, layer, target, alignment, use)

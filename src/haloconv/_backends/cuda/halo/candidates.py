@@ -10,10 +10,10 @@ from haloconv._backends.cuda.common.alignment import alignment_of
 from haloconv._backends.cuda.common.operands import why_no_tensor_cores
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.halo import cost
-from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, REWRITING, TMA, TRANSPOSING, Access, access_of
+from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, REWRITING, TMA, TRANSPOSING, Access, Use, access_of
 from haloconv._backends.cuda.halo.layout import BARRIER_BYTES, MOST_TASKS, HaloConfig, Layout
 from haloconv._backends.cuda.halo.spec import HaloChoice, HaloSpec
-from haloconv._backends.cuda.halo.tiling import FLAT, MOST_STRIDE, Shape, Tiling, planes_of, reach
+from haloconv._backends.cuda.halo.tiling import FLAT, MOST_STRIDE, Shape, Tiling, outer_axes_to_try, planes_of, reach
 from haloconv._core.layers import layer_of
 from haloconv._core.problem import Problem, ceil_div, round_up
 
@@ -178,6 +178,7 @@ def _layout(access: Access, tiling: Tiling, loader: str, row_bytes: int, residen
         "raw_stages": 2 * (loader in (REWRITING, TRANSPOSING)),
         "resident": resident,
         "flat_reach": tiling.flat_reach,
+        "outer_axes": access.outer_axes,
     }
     # Only a whole warpgroup can hand its registers over, which swapped tiles alone have a use for.
     for warps in {TMA: (2, 4)[: 1 + access.is_swapped(shape)], ASYNC: (4, 8)}.get(loader, (8, 4)):
@@ -203,7 +204,9 @@ def _specs(access: Access, shape: Shape, flat_reach: int, tiles: int) -> list[Ha
         # Threads can beat TMA only where it would fill in zeros or need mending, or the arithmetic leaves them time.
         if specs and not (access.splits or access.mends) and layer.in_channels % (2 * access.unit_channels) == 0:
             break
-        least = access_of(access.kernel, access.given, access.target, access.needs(shape, loader))
+        least = access_of(
+            access.kernel, access.given, access.target, access.needs(shape, loader), Use(access.outer_axes)
+        )
         tried = (_layout(least, tiling, loader, size, n, tiles) for size in _row_sizes(access) for n in (1, 2))
         for layout in filter(None, tried):
             configs = [layout.config, *[layout.config._replace(stream_k=True)] * _may_stream_k(layout)]
@@ -220,7 +223,12 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
 
 
 def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Iterator[HaloChoice]:
-    access, planes = access_of(kernel, layer_of(problem), target, alignment_of(problem)), planes_of(problem)
+    for count in outer_axes_to_try(layer := layer_of(problem)):
+        yield from _candidates(access_of(kernel, layer, target, alignment_of(problem), Use(count)), problem, search)
+
+
+def _candidates(access: Access, problem: Problem, search: Search) -> Iterator[HaloChoice]:
+    target, planes = access.target, planes_of(problem, access.outer_axes)
     y, flat_reach = access.axes[0], round_up(access.flat_reach(planes), 16)  # so that a kernel serves several widths
     kinds = [(8, 0)] * ((planes.height > 1 or reach(y) > 0) and not access.pixel_major) + [(1, 0)] * (reach(y) == 0)
     can_be_flat = all(axis.mode == "zeros" for axis in access.axes) and not access.subpixel
@@ -232,7 +240,7 @@ def candidates(kernel: str, problem: Problem, target: Target, search: Search) ->
             tiles = access.layer.groups * ceil_div(access.layer.out_channels, shape.channels)
             tiles *= planes.grid(shape, access.flat_multiple)[2]
             ranking.append((shape != wanted, cost.rough_cycles(shape, tile_cycles, tiles, target), shape, extra, tiles))
-    most_tiles = ceil_div(2 * _MOST_STAGES * 128, access.layer.in_channels * access.operand_bytes * access.depth_taps)
+    most_tiles = ceil_div(2 * _MOST_STAGES * 128, access.layer.in_channels * access.operand_bytes * access.outer_taps)
     most_tiles = min(most_tiles, 2 * _MOST_STAGES)
     each = (
         _specs(access, shape, extra, min(ceil_div(tiles, target.sms), most_tiles))

@@ -94,7 +94,7 @@ def _input_bytes(access: Access, tiling: Tiling) -> float:
 
 def rough_tile_cycles(access: Access, tiling: Tiling) -> float:
     layer, shape = access.layer, tiling.shape
-    depth = ceil_div(layer.in_channels * access.operand_bytes, 32) * access.depth_taps
+    depth = ceil_div(layer.in_channels * access.operand_bytes, 32) * access.outer_taps
     halo = _input_bytes(access, tiling) * 32 / access.operand_bytes
     filter = access.taps * min(shape.channels, layer.out_channels) * 32 * access.planes
     by_threads = {TRANSPOSING: 0.028, ASYNC: 0.005, REGISTERS: 0.026}.get(access.loaders(tiling)[0], 0)
@@ -138,10 +138,10 @@ def _zero_fill_cycles(layout: Layout) -> tuple[float, float]:
     layer, shape, overhang = access.layer, config.shape, 0.0
     rows = access.planes * access.taps * layout.filter_rows * access.has_tma
     zero_rows = rows * (1 - layer.out_channels / (layout.channel_tiles * layout.filter_rows))
-    cut_share = bool(layer.in_channels % layout.chunk_channels) / layout.plane_chunks
+    cut_share = bool(layer.in_channels % layout.chunk_channels) / layout.tap_chunks
     cut_rows = rows * cut_share * (not access.packing)
     if config.loader in (TMA, REWRITING, TRANSPOSING):
-        absent = shape.pieces * (layout.chunk_channels - layer.in_channels / layout.plane_chunks)
+        absent = shape.pieces * (layout.chunk_channels - layer.in_channels / layout.tap_chunks)
         if access.along_channels:
             halo_rows = shape.pieces * tiling.piece_slots
             overhang, starts_in_sectors = halo_rows * ZERO_ROW_CYCLES, layer.input.strides[-1] * tiling.item_bytes % 32
@@ -211,7 +211,7 @@ def _input_row_bytes(layout: Layout) -> float:
         nbytes, alignment = config.row_bytes, input.strides[-1] * input.item_bytes
     else:
         nbytes = (
-            2 * access.slab_pixels(config.shape)
+            access.operand_bytes * access.slab_pixels(config.shape)
             if access.pixel_major
             else layout.tiling.input_span[1] * input.item_bytes
         )

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from haloconv._backends.cuda.halo.layout import Layout
-from haloconv._backends.cuda.halo.tiling import FLAT, Planes
-from haloconv._core.problem import ceil_div
+from haloconv._backends.cuda.halo.tiling import FLAT, planes_of
+from haloconv._core.problem import Problem, ceil_div
 
 _MOST_HELPERS = 4  # of one tile, as its last block reads their accumulators one after another
 
@@ -20,8 +20,8 @@ class Grid(NamedTuple):
     share: int = 1  # a block's chunks of those
 
     @staticmethod
-    def of(layout: Layout, planes: Planes) -> "Grid":
-        access, config = layout.access, layout.config
+    def of(layout: Layout, problem: Problem) -> "Grid":
+        access, config, planes = layout.access, layout.config, planes_of(problem, layout.access.outer_axes)
         rows, columns, pixel_tiles = planes.grid(config.shape, access.flat_multiple)
         tiles = access.layer.groups * layout.channel_tiles * pixel_tiles
         spare = config.flat_reach - access.flat_reach(planes) if config.shape.piece_rows == FLAT else 0

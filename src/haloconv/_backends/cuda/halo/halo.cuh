@@ -14,9 +14,9 @@ DEVICE void produce_filters(const Params& params, int thread) {
     const Tile tile(params.tiling, segment.tile);
     for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++) {
       int channels = chunk;
-      const int first_tap = take_depth_tap(params.tiling, channels) * PLANE_TAPS;
+      const int first_tap = take_outer_tap(params.tiling, channels) * HALO_TAPS;
 #pragma unroll 1
-      for (int tap = 0; tap < PLANE_TAPS; tap += Config::STAGE_TAPS, ring.advance()) {
+      for (int tap = 0; tap < HALO_TAPS; tap += Config::STAGE_TAPS, ring.advance()) {
         ring.wait_until_empty();
         FilterLoader::load(params, tile, channels, first_tap + tap, ring, thread);
       }
@@ -31,17 +31,17 @@ DEVICE void produce_halos(const Params& params, int thread) {
   bool is_first = true;
   for (Schedule schedule(params.tiling); schedule.next(params.tiling, segment); is_first = false) {
     Tile tile(params.tiling, segment.tile);
-    do {  // once for each tap in depth
+    do {  // once for each outer tap
       int chunk = segment.first_chunk;
-      tile.depth_tap = take_depth_tap(params.tiling, chunk);
+      tile.outer_tap = take_outer_tap(params.tiling, chunk);
       int count = segment.end_chunk - segment.first_chunk;
-      if constexpr (HAS_DEPTH) count = lesser(count, int(params.tiling.plane_chunks.value) - chunk);
+      if constexpr (HAS_OUTER_TAPS) count = lesser(count, int(params.tiling.tap_chunks.value) - chunk);
       loader.seek(params, tile);
       if (is_first) wait_for_predecessor();
 #pragma unroll 1
       for (const int end = chunk + count; chunk < end; chunk++, ring.advance()) loader.load(params, chunk, ring);
       segment.first_chunk += count;
-    } while (HAS_DEPTH && segment.first_chunk < segment.end_chunk);
+    } while (HAS_OUTER_TAPS && segment.first_chunk < segment.end_chunk);
   }
 }
 
@@ -103,13 +103,13 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Segme
     halos.wait_until_full();
     if constexpr (Config::WGMMA && Config::LOADER == CP_ASYNC) fence_async_proxy();
 #pragma unroll 1
-    for (int tap = 0; tap < PLANE_TAPS; tap += Config::STAGE_TAPS, filters.advance()) {
+    for (int tap = 0; tap < HALO_TAPS; tap += Config::STAGE_TAPS, filters.advance()) {
       const bool is_first = STEPS_OVERLAP && chunk == segment.first_chunk && tap == 0;
       filters.wait_until_full();
       step(acc, params.tiling, filters.stage() + my_filter, halos.stage() + my_halo, tap, is_first);
       if constexpr (STEPS_OVERLAP) release();
       used_filter = filters.empty();
-      if (tap + Config::STAGE_TAPS == PLANE_TAPS) used_halo = halos.empty();
+      if (tap + Config::STAGE_TAPS == HALO_TAPS) used_halo = halos.empty();
       if constexpr (!STEPS_OVERLAP) release();
     }
   }

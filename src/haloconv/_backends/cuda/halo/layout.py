@@ -32,6 +32,7 @@ class HaloConfig(NamedTuple):
     resident: int = 1  # blocks on an SM
     flat_reach: int = 0  # see `Tiling`
     stream_k: bool = False  # whether it can
+    outer_axes: int = 0  # see `tiling.cuh`
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,10 @@ class Layout:
 
     @cached
     def chunks(self) -> int:
-        return self.plane_chunks * self.access.depth_taps
+        return self.tap_chunks * self.access.outer_taps
 
     @cached
-    def plane_chunks(self) -> int:
+    def tap_chunks(self) -> int:
         return ceil_div(self.access.layer.in_channels, self.chunk_channels)
 
     # ---- Shared memory. Stages start at multiples of 1024 bytes, the period of the widest swizzle.

@@ -84,7 +84,7 @@ def input_map(layout: Layout, given: Problem, pointer: str = "input") -> TensorM
         return None
     columns = access.slab_pixels(config.shape) if access.pixel_major else columns * x.stride
     box = (layout.chunk_channels, rows * y.stride, columns)
-    line_bytes = 2 * columns if access.pixel_major else config.row_bytes
+    line_bytes = access.operand_bytes * columns if access.pixel_major else config.row_bytes
     return _image_map(pointer, problem.input, groups, dtype, box, line_bytes, (y.stride, x.stride))
 
 

@@ -10,7 +10,7 @@ from haloconv._backends.cuda.common.launch import TensorMap
 from haloconv._backends.cuda.common.source import Config, Setting, wgmma_macros
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec
 from haloconv._backends.cuda.halo import cost, maps
-from haloconv._backends.cuda.halo.access import LOADERS, REGISTERS, TRANSPOSING, access_of
+from haloconv._backends.cuda.halo.access import LOADERS, REGISTERS, TRANSPOSING, Use, access_of
 from haloconv._backends.cuda.halo.grid import Grid
 from haloconv._backends.cuda.halo.layout import HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, launched, phases, planes_of
@@ -42,6 +42,7 @@ def loader_constants(layout: Layout, large: bool) -> dict[str, Setting]:
         "CHANNEL_CONSUMERS": shape.channel_consumers,
         "CONSUMER_CHANNELS": shape.consumer_channels,
         "STREAM_K": config.stream_k,
+        "OUTER_AXES": access.outer_axes,
         "PHASES": tuple(map(phases, access.axes)),
         "PHASE_SLOTS": tiling.phase_slots,
         "HALO_ROWS": tiling.halo[0],
@@ -79,7 +80,7 @@ def loader_values(layout: Layout, problem: Problem, grid: Grid, large: bool) -> 
     access, seen = layout.access, launched(problem)
     divisors = (
         *(layout.channel_tiles, grid.pixel_tiles, grid.columns, grid.rows, grid.columns * access.axes[1].stride),
-        *(layout.chunks, grid.share, seen.axes[0].out_size, layout.plane_chunks),
+        *(layout.chunks, grid.share, seen.axes[0].out_size, layout.tap_chunks),
     )
     return (
         *params.problem_values(seen, large),
@@ -96,7 +97,8 @@ class HaloSpec(CudaSpec[HaloConfig]):
 
     @cached
     def layout(self) -> Layout:
-        return Layout(access_of(self.kernel, self.layer, self.target, self.alignment), self.config)
+        use = Use(self.config.outer_axes)
+        return Layout(access_of(self.kernel, self.layer, self.target, self.alignment, use), self.config)
 
     @cached
     def rates(self) -> cost.Rates:
@@ -153,7 +155,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
     def choices(self, problem: Problem) -> list["HaloChoice"]:
         """With whole tiles, and with stream-K where the kernel has it and it may help. It trusts the alignment."""
         layout = self.layout
-        grids = [grid := Grid.of(layout, planes_of(problem))]
+        grids = [grid := Grid.of(layout, problem)]
         if grid.spare_slots < 0:
             return []
         shared = grid.with_stream_k(layout) if self.config.stream_k else None
@@ -178,7 +180,7 @@ class HaloChoice(CudaChoice[HaloSpec]):
 
     @property
     def moment_parts(self) -> int:
-        planes, parities = planes_of(self.problem).images // self.problem.batch, self.spec.layout.access.layer.groups
+        planes, parities = planes_of(self.problem, 0).images // self.problem.batch, self.spec.layout.access.layer.groups
         return planes * self.grid.rows * self.grid.columns * parities * self.spec.gathers_moments
 
     @property

@@ -18,20 +18,25 @@
 // With SUBPIXEL the problem is a 3x3 filter on an upsampled image, restated as four 2x2 filters on the small one. They
 // are the filter's groups; each has its own parity, by which its windows shift and its outputs interleave.
 //
-// With three axes, each plane of the output is an image. The taps in depth count as further chunks of channels, which
-// come from other planes of the input.
+// With three axes, each plane of the output is an image. The taps in depth are outer taps: they count as further chunks
+// of channels, which come from elsewhere in the input. Where a halo would be mostly holes, so do the taps along the
+// first OUTER_AXES of the other two axes.
 #include "common/steps.cuh"
 
 using Operand = Config::Operand;
 constexpr bool HAS_DEPTH = Config::RANK == 3;
-constexpr int Y = Config::RANK - 2, X = Config::RANK - 1, PLANE_TAPS = Config::TAPS(Y) * Config::TAPS(X);
+constexpr int Y = Config::RANK - 2, X = Config::RANK - 1;
+constexpr bool is_outer(int axis) { return axis < Y + Config::OUTER_AXES; }
+constexpr int halo_taps(int axis) { return is_outer(axis) ? 1 : Config::TAPS(axis); }
+constexpr int HALO_TAPS = halo_taps(Y) * halo_taps(X);
+constexpr bool HAS_OUTER_TAPS = ALL_TAPS > HALO_TAPS;
 
 struct Tiling {
   Divisor channel_tiles, pixel_tiles;
-  Divisor columns, rows;  // of an image: in pieces for boxes, in positions if FLAT
-  Divisor input_columns;  // if FLAT: columns * STRIDE(X)
-  Divisor chunks, share;  // with STREAM_K, the first `shared_tiles` tiles go out by chunks, `share` to each block
-  Divisor planes, plane_chunks;  // with HAS_DEPTH: of a sample's output, and the chunks at one tap in depth
+  Divisor columns, rows;       // of an image: in pieces for boxes, in positions if FLAT
+  Divisor input_columns;       // if FLAT: columns * STRIDE(X)
+  Divisor chunks, share;       // with STREAM_K, the first `shared_tiles` tiles go out by chunks, `share` to each block
+  Divisor planes, tap_chunks;  // of a sample's output; and the chunks at one outer tap
   i64 tiles, shared_tiles, ready_token;
   i64 filter_bytes, tap_bytes, plane_bytes;  // the strides of the filter as the kernel reads it, packed or in place
   i64 output_row_pixels;                     // with SUBPIXEL, from one row of the whole output to the next
@@ -71,20 +76,24 @@ struct Piece {
   Index sample, first;  // a box has `sample`, `top` and `left`; a FLAT piece has its `first` position
   int top, left;
   int parity[2];
-  int plane, depth_tap;
+  int plane, outer_tap;
 };
 
-// The plane of the input that one of the output reads, before `unpad`.
-DEVICE int input_plane(const Problem& p, int plane, int depth_tap) {
-  return plane * Config::STRIDE(0) + depth_tap * Config::DILATION(0) - int(p.pad_before[0]);
+// Where a piece's window for an output starts along an axis of the input, before `unpad`.
+DEVICE int window_start(const Problem& p, const Piece& piece, int axis, int output) {
+  u32 tap = piece.outer_tap;
+#pragma unroll
+  for (int i = X; i > axis; i--) tap /= Config::TAPS(i) / halo_taps(i);
+  const int shift = is_outer(axis) ? tap % Config::TAPS(axis) * Config::DILATION(axis) : 0;
+  return output * Config::STRIDE(axis) + shift + (axis < Y ? 0 : piece.parity[axis == X]) - int(p.pad_before[axis]);
 }
 
 struct Tile {
   Index filter_group, group, channel, first_piece;
-  int depth_tap = 0;  // that the loaders are at
+  int outer_tap = 0;  // that the loaders are at
 
-  DEVICE Tile(Index group, Index first_piece, int depth_tap)
-      : group(group), first_piece(first_piece), depth_tap(depth_tap) {}
+  DEVICE Tile(Index group, Index first_piece, int outer_tap)
+      : group(group), first_piece(first_piece), outer_tap(outer_tap) {}
   DEVICE Tile(const Tiling& t, Index number) {
     channel = t.channel_tiles.peel(number) * TILE_CHANNELS;  // fastest, so that blocks at work share their input in L2
     first_piece = t.pixel_tiles.peel(number) * Config::PIECES;
@@ -93,11 +102,11 @@ struct Tile {
 
   DEVICE Piece piece(const Tiling& t, int i) const {
     Index number = first_piece + i;
-    if constexpr (Config::FLAT) return {0, number * Config::PIECE_PIXELS, 0, 0, {}, 0, depth_tap};
+    if constexpr (Config::FLAT) return {0, number * Config::PIECE_PIXELS, 0, 0, {}, 0, outer_tap};
     const int left = t.columns.peel(number) * (Config::PIECE_PIXELS / Config::PIECE_ROWS),
               top = t.rows.peel(number) * Config::PIECE_ROWS;
     const int plane = HAS_DEPTH ? t.planes.peel(number) : 0, parity = Config::SUBPIXEL ? filter_group : 0;
-    return {number, 0, top, left, {parity / 2, parity % 2}, plane, depth_tap};
+    return {number, 0, top, left, {parity / 2, parity % 2}, plane, outer_tap};
   }
 };
 
@@ -121,20 +130,20 @@ DEVICE bool locate_output(const Params& params, const Piece& piece, int position
 DEVICE bool locate_input(const Params& params, const Piece& piece, int down, int right, Pixel& pixel) {
   const Problem& p = params.problem;
   bool exists = true;
-  down += piece.parity[0], right += piece.parity[1];
-  if constexpr (Config::FLAT) {  // padding on the left counts as the end of the row before
-    const Index along = piece.first * Config::STRIDE(X) + right - int(p.pad_before[X]);
+  if constexpr (Config::FLAT) {  // padding on the left counts as the end of the row before, but for outer taps
+    const int start = window_start(p, piece, X, 0);
+    const Index along = piece.first * Config::STRIDE(X) + right + (is_outer(X) ? 0 : start);
     exists = along >= 0;
     pixel.sample = greater<Index>(along, 0);
-    pixel.at[X] = params.tiling.input_columns.peel(pixel.sample);
-    pixel.at[Y] = params.tiling.rows.peel(pixel.sample) * Config::STRIDE(Y) + down - int(p.pad_before[Y]);
+    pixel.at[X] = params.tiling.input_columns.peel(pixel.sample) + (is_outer(X) ? start : 0);
+    pixel.at[Y] = window_start(p, piece, Y, params.tiling.rows.peel(pixel.sample)) + down;
   } else {
     pixel.sample = piece.sample;
-    pixel.at[Y] = piece.top * Config::STRIDE(Y) + down - int(p.pad_before[Y]);
-    pixel.at[X] = piece.left * Config::STRIDE(X) + right - int(p.pad_before[X]);
+    pixel.at[Y] = window_start(p, piece, Y, piece.top) + down;
+    pixel.at[X] = window_start(p, piece, X, piece.left) + right;
   }
   if constexpr (HAS_DEPTH)
-    pixel.at[0] = input_plane(p, Config::FLAT ? params.tiling.planes.peel(pixel.sample) : piece.plane, piece.depth_tap);
+    pixel.at[0] = window_start(p, piece, 0, Config::FLAT ? params.tiling.planes.peel(pixel.sample) : piece.plane);
 #pragma unroll
   for (int i = 0; i < Config::RANK; i++) exists &= unpad(p, i, pixel.at[i], true);
   return exists && pixel.sample < Index(p.batch);
@@ -148,7 +157,7 @@ DEVICE int slot_of(const Tiling& t, int down, int right) {
          (Config::FLAT ? row * int(t.columns.value) + column : column * Config::HALO_ROWS + row);
 }
 DEVICE int slot_of_tap(const Tiling& t, u32 tap) {
-  return slot_of(t, tap / Config::TAPS(X) * Config::DILATION(Y), tap % Config::TAPS(X) * Config::DILATION(X));
+  return slot_of(t, tap / halo_taps(X) * Config::DILATION(Y), tap % halo_taps(X) * Config::DILATION(X));
 }
 constexpr int PIECE_BYTES =
     Config::HALO_BYTES / Config::PLANES / Config::PIECES;  // a halo stage is [plane][piece][slot][ROW_BYTES]
@@ -159,7 +168,7 @@ constexpr int OCTET_SLOTS =
 constexpr int LINES = Config::HALO_ROWS * Config::PHASES(0),
               LINE_PIXELS = (Config::HALO_COLUMNS - 1) * Config::STRIDE(X) + Config::PHASES(1);
 // A FLAT halo has room for the widest image that its kernel takes. A narrower one reads only so many of those pixels.
-constexpr int reach(int axis) { return (Config::TAPS(axis) - 1) * Config::DILATION(axis) / Config::STRIDE(axis); }
+constexpr int reach(int axis) { return (halo_taps(axis) - 1) * Config::DILATION(axis) / Config::STRIDE(axis); }
 constexpr bool HAS_SPARE_SLOTS = Config::FLAT && reach(Y) > 0;
 DEVICE int pixels_read(const Tiling& t) {
   return (Config::PIECE_PIXELS + reach(Y) * int(t.columns.value) + reach(X) - 1) * Config::STRIDE(X) +
@@ -171,9 +180,10 @@ DEVICE bool has_slot(int right) {
 }
 
 // With PIXEL_MAJOR, a 1x1 filter's input stays as NCHW has it: [slab][channel][SLAB_PIXELS positions].
-constexpr int SLAB_LINE_BYTES = 2 * Config::SLAB_PIXELS, SLAB_BYTES = CHUNK_CHANNELS * SLAB_LINE_BYTES;
+constexpr int SLAB_LINE_BYTES = sizeof(Operand) * Config::SLAB_PIXELS, SLAB_BYTES = CHUNK_CHANNELS * SLAB_LINE_BYTES;
 DEVICE u32 pixel_major_byte(u32 position, int channel) {
-  return position / Config::SLAB_PIXELS * SLAB_BYTES + channel * SLAB_LINE_BYTES + position % Config::SLAB_PIXELS * 2;
+  return position / Config::SLAB_PIXELS * SLAB_BYTES + channel * SLAB_LINE_BYTES +
+         position % Config::SLAB_PIXELS * sizeof(Operand);
 }
 
 // The last two axes of an image's tensor map: sample and group, or plane and sample where there is depth and one group.
@@ -181,11 +191,11 @@ DEVICE Corner corner_at(int first, int second, int third, int plane, int sample,
   return {first, second, third, HAS_DEPTH ? plane : sample, HAS_DEPTH ? sample : group};
 }
 
-// Splits a chunk's number into that of its channels, and the tap in depth, which it returns.
-DEVICE int take_depth_tap(const Tiling& t, int& chunk) {
-  Index depth_tap = HAS_DEPTH ? chunk : 0;
-  if constexpr (HAS_DEPTH) chunk = t.plane_chunks.peel(depth_tap);
-  return depth_tap;
+// Splits a chunk's number into that of its channels, and the outer tap, which it returns.
+DEVICE int take_outer_tap(const Tiling& t, int& chunk) {
+  Index outer_tap = HAS_OUTER_TAPS ? chunk : 0;
+  if constexpr (HAS_OUTER_TAPS) chunk = t.tap_chunks.peel(outer_tap);
+  return outer_tap;
 }
 
 // Some chunks of one tile.

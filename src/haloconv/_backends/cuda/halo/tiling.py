@@ -78,10 +78,22 @@ class Planes(NamedTuple):
 
 
 @functools.lru_cache(maxsize=128)
-def planes_of(problem: Problem) -> Planes:
+def planes_of(problem: Problem, outer_axes: int) -> Planes:
     *depth, y, x = launched(problem).axes
     count = problem.batch * (depth[0].out_size if depth else 1)
-    return Planes(count, y.out_size, x.out_size, flat_pitch(y), flat_pitch(x))
+    pitches = (axis.out_size if i < outer_axes else flat_pitch(axis) for i, axis in enumerate((y, x)))
+    return Planes(count, y.out_size, x.out_size, *pitches)
+
+
+def outer_axes_to_try(layer: Problem) -> list[int]:
+    """Of the last two, whose taps each get a halo of their own. With few channels, those would be too small to load."""
+    y, x = launched(layer).axes[-2:]
+    sparse = (
+        y.taps > 1 and (y.dilation >= 4 or y.stride >= 3 or y.window > 16),
+        x.taps > 1 and (x.dilation >= (8 if y.taps > 1 else 32) or x.stride >= 3),
+    )
+    counts = [0, *(i + 1 for i in range(2) if sparse[i] and layer.in_channels >= 16)]
+    return counts[-1:] if layer.batch_invariant else counts  # it sets the order of the sum
 
 
 def launched(problem: Problem) -> Problem:

@@ -16,10 +16,10 @@ struct Boxes {
 #pragma unroll
     for (int i = 0; i < Config::PIECES; i++) {
       const Piece piece = tile.piece(params.tiling, i);
-      sample[i] = piece.sample, z[i] = input_plane(params.problem, piece.plane, piece.depth_tap);
+      sample[i] = piece.sample, z[i] = window_start(params.problem, piece, 0, piece.plane);
       if (HAS_DEPTH && !unpad(params.problem, 0, z[i], true)) z[i] = -1;
-      y[i] = piece.top * Config::STRIDE(Y) + piece.parity[0] - int(params.problem.pad_before[Y]);
-      x[i] = piece.left * Config::STRIDE(X) + piece.parity[1] - int(params.problem.pad_before[X]);
+      y[i] = window_start(params.problem, piece, Y, piece.top);
+      x[i] = window_start(params.problem, piece, X, piece.left);
     }
   }
 
