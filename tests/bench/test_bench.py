@@ -324,9 +324,16 @@ def test_a_busy_processor_is_noted(monkeypatch, others_seconds, noted):
     assert any("other programs" in note for note in found.notes) == noted
 
 
+def test_only_the_longest_filters_are_timed_without_cudnns_search():
+    unsearched = [case.name for case in case_files.suite("odd") if not peers.is_searched(case)]
+    assert unsearched == ["istft_1024_hop256", "istft_4096_hop1024"]
+    with peers.settings(MODES["tf32"], TORCH, search=False):
+        assert not TORCH.torch.backends.cudnn.benchmark
+
+
 def test_the_default_on_a_cpu_samples_every_suite():
     cases = jobs.default_cases(NUMPY)
-    assert {case.suite for case in cases} == set(case_files.SUITES)
+    assert {case.suite for case in cases} == set(case_files.SUITES) - {"odd"}  # none of whose layers is light
     assert {case.op for case in cases} == {"conv", "input_gradient", "filter_gradient"}
 
 

@@ -18,6 +18,7 @@ Convolve = Callable[[Any], Any]  # from the input to the result, both with chann
 
 # The eager call and the captured graph each hold the patches, and in mixed mode there are two variants.
 _PATCH_COPIES = 4
+_LONGEST_SEARCHED_FILTER = 512  # taps along one axis
 
 
 def families(machine: Machine) -> tuple[str, ...]:
@@ -38,15 +39,19 @@ def overridden(owner: Any, attribute: str, value: Any) -> Iterator[None]:
         setattr(owner, attribute, previous)
 
 
+def is_searched(case: Case) -> bool:
+    return max(case.taps) <= _LONGEST_SEARCHED_FILTER
+
+
 @contextmanager
-def settings(mode: Mode, machine: Machine) -> Iterator[None]:
+def settings(mode: Mode, machine: Machine, search: bool = True) -> Iterator[None]:
     """Lets cuDNN search for its fastest algorithm, and lets it and cuBLAS round as far as the mode lets us."""
     if not machine.torch:
         yield
         return
     backends, precision = machine.torch.backends, "ieee" if mode.is_float32 else "tf32"
     with (
-        overridden(backends.cudnn, "benchmark", True),
+        overridden(backends.cudnn, "benchmark", search),
         overridden(backends.cudnn.conv, "fp32_precision", precision),
         overridden(backends.cuda.matmul, "fp32_precision", precision),
     ):
@@ -62,6 +67,8 @@ def peers(workload: Workload, chosen: Collection[str]) -> tuple[dict[str, Callab
     notes = []
     if "cudnn" in chosen:
         makers["cuDNN"] = _library_operation
+        if not is_searched(case):
+            notes.append("cuDNN ran without its search, which takes minutes on so long a filter")
     if "onednn" in chosen:
         makers["oneDNN"] = _library_operation
     if "cublas" in chosen and is_product:

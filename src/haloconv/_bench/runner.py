@@ -53,7 +53,7 @@ def measure(case: Case, mode: Mode, machine: Machine, against: Collection[str], 
         calls[PLAIN] = workload.call_of(our_plans[PLAIN])
 
     started_at, others_before = time.perf_counter(), other_programs_seconds()
-    with peers.settings(mode, machine):
+    with peers.settings(mode, machine, peers.is_searched(case)):
         timings = time_layers(calls, machine, ours=our_plans)
     disturbed_seconds = max(_BUSY_SHARE * (time.perf_counter() - started_at), _BUSY_LEAST_SECONDS)
     if machine.processor.kind == "cpu" and other_programs_seconds() - others_before > disturbed_seconds:
