@@ -1,4 +1,4 @@
-"""Refits the CUDA cost models to the file of timings, and rewrites their constants in the source. It needs no GPU.
+"""Refits the CUDA cost models to the files of timings, and rewrites their constants in the source. It needs no GPU.
 
     python benchmarks/calibration/fit.py [MODEL ...] [--check]
 
@@ -129,7 +129,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(MODELS):
         parser.error(f"there is no model {min(unknown)!r}")
-    data = Timings(timings.read()[1])
+    data = Timings([record for gpu in timings.FILES for record in timings.read(gpu)[1]])
     for name in arguments.models or MODELS:
         model = Model(*MODELS[name], data)
         print(

@@ -1,7 +1,7 @@
-"""Adds to the file of timings what is worth measuring, and measures it. Only measuring needs the GPU and PyTorch.
+"""Adds to a file of timings what is worth measuring, and measures it. Only measuring needs the GPU and PyTorch.
 
-    python benchmarks/calibration/sample.py list CASES --mode MODES [--fused] [--kernel FAMILY]
-    python benchmarks/calibration/sample.py measure
+    python benchmarks/calibration/sample.py list GPU CASES --mode MODES [--fused] [--kernel FAMILY]
+    python benchmarks/calibration/sample.py measure GPU
 
 It lists what the cost models would choose and their runners-up, so a round after a fit corrects what that got wrong.
 """
@@ -57,8 +57,8 @@ def worth_timing(
             yield other, choices[:LISTED]
 
 
-def add(cases: Sequence[str], modes: Sequence[str], fused: bool, kernel: str | None) -> None:
-    target, records = timings.read()
+def add(gpu: str, cases: Sequence[str], modes: Sequence[str], fused: bool, kernel: str | None) -> None:
+    target, records = timings.read(gpu)
     by_problem = {timings.problem_of(*record[:3]): record for record in records}
     for case in (case for case in case_files.load(cases, print) if case.op in ("conv", "filter_gradient")):
         for mode in modes:
@@ -67,15 +67,15 @@ def add(cases: Sequence[str], modes: Sequence[str], fused: bool, kernel: str | N
                 known = {timings.key_of(choice) for choice, _ in record.timings}
                 new = {timings.key_of(choice): choice for choice in choices if not isinstance(choice, ProductChoice)}
                 record.timings.extend((choice, None) for key, choice in new.items() if key not in known)
-    timings.write(target, by_problem.values())
+    timings.write(gpu, target, by_problem.values())
 
 
-def measure() -> None:
+def measure(gpu: str) -> None:
     import torch
 
-    target, records = timings.read()
-    if target != cuda.target(0):
-        raise SystemExit(f"{timings.PATH} has timings of {target}, which do not mix with those of {cuda.target(0)}")
+    (target, records), present = timings.read(gpu), cuda.target(0)
+    if (target.capability, target.sms, target.l2_bytes) != (present.capability, present.sms, present.l2_bytes):
+        raise SystemExit(f"{timings.FILES[gpu]} has timings of {target}, which do not mix with those of {present}")
     due = [(record, [i for i, (_, time) in enumerate(record.timings) if time is None]) for record in records]
     cuda.load((launch for record, rows in due for i in rows for launch in record.timings[i][0].launches), 0)
 
@@ -98,18 +98,19 @@ def measure() -> None:
             for i, choice, seconds in zip(rows, choices, cuda.measure(runs, choices[0].seconds, 0, 0), strict=True):
                 record.timings[i] = choice, seconds * 1e6
     finally:
-        timings.write(target, records)
+        timings.write(gpu, target, records)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=("list", "measure"))
+    parser.add_argument("gpu", choices=timings.FILES)
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--mode", default="fp16,nhwc")
     parser.add_argument("--fused", action="store_true")
     parser.add_argument("--kernel", help="keep to one family")
     arguments = parser.parse_args()
     if arguments.step == "list":
-        add(arguments.cases, arguments.mode.split(","), arguments.fused, arguments.kernel)
+        add(arguments.gpu, arguments.cases, arguments.mode.split(","), arguments.fused, arguments.kernel)
     else:
-        measure()
+        measure(arguments.gpu)

@@ -1,4 +1,4 @@
-"""The file of timings: a line of JSON for each problem, compressed. The first line describes the GPU.
+"""The files of timings, one for each GPU: a line of JSON for each problem, compressed. The first line describes the GPU.
 
     [the case's fields, its mode, whether it is fused, [[kernel, config, alignment, binding, microseconds], ...]]
 
@@ -28,7 +28,7 @@ from haloconv._bench.cases import MODES, Case
 from haloconv._core.layers import layer_of
 from haloconv._core.problem import FilterGradient, Operand, Operands, Problem
 
-PATH = Path(__file__).with_name("timings.jsonl.xz")
+FILES = {path.name.partition(".")[0]: path for path in sorted(Path(__file__).parent.glob("*.jsonl.xz"))}
 
 
 class Record(NamedTuple):
@@ -80,8 +80,8 @@ def _choice(problem: Problem, target: Target, specs: dict[Any, Any], kernel: str
     return next((choice for choice in choices if key_of(choice) == key), None)
 
 
-def read(path: Path = PATH) -> tuple[Target, list[Record]]:
-    head, *lines = map(json.loads, lzma.decompress(path.read_bytes()).splitlines())
+def read(gpu: str) -> tuple[Target, list[Record]]:
+    head, *lines = map(json.loads, lzma.decompress(FILES[gpu].read_bytes()).splitlines())
     target, records, specs = Target(**head), [], {}
     for fields, mode, fused, timings in lines:
         case = Case(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
@@ -91,11 +91,11 @@ def read(path: Path = PATH) -> tuple[Target, list[Record]]:
     return target, records
 
 
-def write(target: Target, records: Iterable[Record], path: Path = PATH) -> None:
+def write(gpu: str, target: Target, records: Iterable[Record]) -> None:
     lines: list[Any] = [dataclasses.asdict(target)]
     for case, mode, fused, timings in records:
         fields = {name: value for name, value in vars(case).items() if value and name not in ("name", "suite")}
         timed = [[*json.loads(key_of(choice)), time and round(time, 2)] for choice, time in timings]
         lines.append([{"h": None, "r": None} | fields, mode, fused, timed])
     text = "\n".join(json.dumps(line, separators=(",", ":")) for line in lines)
-    path.write_bytes(lzma.compress(text.encode(), preset=9 | lzma.PRESET_EXTREME))
+    FILES[gpu].write_bytes(lzma.compress(text.encode(), preset=9 | lzma.PRESET_EXTREME))

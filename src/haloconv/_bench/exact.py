@@ -25,7 +25,8 @@ class Slab(NamedTuple):
 
 def slabs(workload: Workload, problem: Problem) -> Iterator[Slab]:
     """Together they cover the result once."""
-    channels = max(workload.case.c, workload.case.k)
+    outputs_per_input = problem.axes[-1].stride if workload.case.op == "transposed" else 1  # at least, at one tap
+    channels = max(ceil_div(workload.case.c, outputs_per_input), workload.case.k)
     most_pixels = max(1, SLAB_ELEMENTS[workload.machine.device.kind] // channels)
     if isinstance(problem, FilterGradient):
         boxes = list(_boxes(problem.weight.shape, most_pixels))

@@ -84,14 +84,14 @@ def test_planning_imports_no_compiler():
 @pytest.mark.parametrize("kernel", cpu.KERNELS)
 @pytest.mark.parametrize("order", [FIRST, LAST])
 def test_new_sizes_compile_nothing(kernel, order):
-    """Once there is code for short rows and for long ones."""
+    """Once there is code for short rows and for long ones. With a small L1 cache, a 1x1 filter has its own."""
     runner, loaded = Cpu(), []
-    first = ((9, 9), (3, 3), 1), ((2, 99), (1, 1), 1)
+    first = ((9, 9), (3, 3), 1), ((2, 99), (1, 1), 1), ((3, 99), (3, 3), 1)
     for sizes, taps, batch in *first, ((3, 3), (3, 3), 2), ((1, 300), (1, 1), 3), ((40, 7), (5, 2), 1):
         case = Case(batch=batch, channels=3, filters=16, sizes=sizes, taps=taps, input=order)
         runner.check(case, runner.choices(case, kernel)[0])
         loaded.append(len(compiler._loaded.entries))
-    assert len(set(loaded[1:])) == 1
+    assert len(set(loaded[len(first) - 1 :])) == 1
 
 
 def test_a_second_process_loads_what_the_first_compiled(tmp_path):

@@ -19,15 +19,15 @@ from haloconv._core.problem import Problem, ceil_div
 _MOST_SUMS = 98  # of a thread: 7x7 taps for two channels
 
 # The cost model's constants: see `common/cost.py`. The factors are over the direct kernel's estimates.
-ISSUE_FACTOR = 1.0
-LATENCY_FACTOR = 1.0
-CACHE_FACTOR = 1.0
-GRADIENT_FACTOR = 1.0  # for loading the output's gradient, over storing it
-TURN_CYCLES = 300.0  # of latency
-ADDING_CYCLES = 12.0  # for each of a thread's sums, at the end
-FIXED_CYCLES = 1500.0
-MEMORY_FACTOR = 1.1
-SHARPNESS = 2.5
+ISSUE_FACTOR = 0.938
+LATENCY_FACTOR = 0.558
+CACHE_FACTOR = 0.619
+GRADIENT_FACTOR = 0.86  # for loading the output's gradient, over storing it
+TURN_CYCLES = 217.0  # of latency
+ADDING_CYCLES = 7.61  # for each of a thread's sums, at the end
+FIXED_CYCLES = 2270.0
+MEMORY_FACTOR = 1.07
+SHARPNESS = 2.95
 
 
 def _most_inner_taps(layer: Problem) -> int:
