@@ -1,4 +1,4 @@
-"""The files of timings, one for each GPU: a line of JSON for each problem, compressed. The first line describes the GPU.
+"""The files of timings, one for each GPU: a line of JSON for each problem, compressed. The first describes the GPU.
 
     [the case's fields, its mode, whether it is fused, [[kernel, config, alignment, binding, microseconds], ...]]
 

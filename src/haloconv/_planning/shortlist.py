@@ -71,7 +71,7 @@ def probes_of(layer: Layer) -> Iterator[tuple[Problem, float]]:
                 own = [math.prod(sizes)] if rank == 1 else sizes
                 yield sized(layer, batch, [*map(operator.add, own, margins)]), weight
     batch = 1024 if isinstance(layer, FilterGradient) else 2  # too many samples to copy to the workspace
-    yield sized(layer, batch, (5, 77, 333)[-rank:] if rank > 1 else (77 * 333,), aligned=False), _LEAST_WEIGHT / 5
+    yield sized(layer, batch, (5, 77, 333)[-rank:] if rank > 1 else (77 * 333,), aligned=False), _LEAST_WEIGHT
 
 
 def _covering(times: np.ndarray, weights: np.ndarray, count: int) -> list[int]:

@@ -29,15 +29,19 @@ struct alignas(64) Params {
 constexpr int CONSUMER_WARPS = 4 * Config::FILTER_WARPGROUPS * Config::COLUMN_WARPGROUPS,
               TILE_SLABS = Config::COLUMN_WARPGROUPS * Config::SLABS;
 constexpr int TILE_TAPS = Config::SLABS_ARE_TAPS ? TILE_SLABS : 1, SLAB_CHUNKS = 64 / input::CHUNK_CHANNELS;
+// The last tile of a halo's taps ends with them, so it may repeat some of the one before. It does not store those.
+constexpr int HALO_TILES = (input::HALO_TAPS + TILE_TAPS - 1) / TILE_TAPS;
 constexpr int INPUT_CHUNKS = TILE_SLABS / TILE_TAPS * SLAB_CHUNKS,
               GRADIENT_CHUNKS = Config::FILTER_WARPGROUPS * SLAB_CHUNKS;
 
 struct Work {
   Index group, part, first_piece, end_piece;
-  int first_tap, input_chunk, filter_chunk;
+  int outer_tap, first_tap, repeated_taps, input_chunk, filter_chunk;
 
   DEVICE Work(const Params& params) : part(block_index()) {
-    first_tap = params.tap_tiles.peel(part) * TILE_TAPS;
+    const int tap_tile = params.tap_tiles.peel(part), own_tap = tap_tile % HALO_TILES * TILE_TAPS;
+    outer_tap = tap_tile / HALO_TILES;
+    first_tap = lesser(own_tap, input::HALO_TAPS - TILE_TAPS), repeated_taps = own_tap - first_tap;
     input_chunk = params.channel_tiles.peel(part) * INPUT_CHUNKS;
     filter_chunk = params.filter_tiles.peel(part) * GRADIENT_CHUNKS;
     group = params.groups.peel(part);
@@ -67,11 +71,7 @@ DEVICE void produce(const Params& params, const Work& work, int thread) {
   gradient::Problem other = params.gradient_problem;
   other.input = params.problem.weight;
   Producer<input::HaloLoader, input::Params, input::Tile, input::HaloRing, INPUT_CHUNKS> inputs = {
-      thread,
-      {params.input_map, params.problem, params.tiling},
-      input::halo_ring(),
-      work.input_chunk,
-      work.first_tap / input::HALO_TAPS};
+      thread, {params.input_map, params.problem, params.tiling}, input::halo_ring(), work.input_chunk, work.outer_tap};
   Producer<gradient::HaloLoader, gradient::Params, gradient::Tile, gradient::HaloRing, GRADIENT_CHUNKS> gradients = {
       thread, {params.gradient_map, other, params.gradient_tiling}, gradient::halo_ring(), work.filter_chunk, 0};
 #pragma unroll 1
@@ -95,7 +95,7 @@ DEVICE void consume(const Params& params, const Work& work, int warpgroup, int t
   u32 slabs[Config::SLABS];
 #pragma unroll
   for (int i = 0; i < Config::SLABS; i++) {
-    const int tap = work.first_tap % input::HALO_TAPS + first_slab + i;
+    const int tap = work.first_tap + first_slab + i;
     slabs[i] = Config::SLABS_ARE_TAPS ? input::slot_of_tap(params.tiling, tap) * 128
                                       : (first_slab + i) * SLAB_CHUNKS * input::Config::HALO_BYTES;
   }
@@ -120,10 +120,11 @@ DEVICE void consume(const Params& params, const Work& work, int warpgroup, int t
   const input::Problem& p = params.problem;
   products.for_each_run([&](int slab, int row, int column, const auto& sums) {
     const Index filter = Index(work.filter_chunk + filter_chunk) * input::CHUNK_CHANNELS + row;
-    const int tap = work.first_tap + (first_slab + slab) * Config::SLABS_ARE_TAPS;
+    const int tile_tap = (first_slab + slab) * Config::SLABS_ARE_TAPS;
+    const int tap = work.outer_tap * input::HALO_TAPS + work.first_tap + tile_tap;
     const Index channel =
         Index(work.input_chunk) * input::CHUNK_CHANNELS + (first_slab + slab) * !Config::SLABS_ARE_TAPS * 64 + column;
-    if (filter < Index(p.out_channels))
+    if (filter < Index(p.out_channels) && tile_tap >= work.repeated_taps)
       params.destination.store(p.output, p.workspace, work.part, work.group * Index(p.out_channels) + filter, tap,
                                channel, sums);
   });

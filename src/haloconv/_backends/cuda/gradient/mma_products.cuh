@@ -5,40 +5,64 @@ constexpr bool IS_TF32 = sizeof(Input) == 4;
 using Factor = Pick<IS_TF32, TF32, Input>;
 constexpr int HALF_STEP = 16 / sizeof(Input);  // positions
 
-// Reads 32 channels of a stage, at half of the positions of one product. Word e is for the e-th eight of them.
-template <class Stage, int OCTET_SLOTS>
+// 32 channels of a stage at the positions of one product, in the order of the registers of `mma`: any other costs a
+// move for each word. `sixteens[i]` has two eights of channels at two halves of the positions. For rows the eights come
+// first, and for columns the halves.
+template <class Stage, int OCTET_SLOTS, bool ARE_ROWS>
 struct Fragments {
-  // ldmatrix cannot transpose floats, so a lane loads four adjacent channels. Two lanes g and four positions t make a
-  // quarter of the warp; the swizzle spreads the positions over four units, and the two lanes differ in the other bit.
+  // ldmatrix cannot transpose floats, so a lane loads adjacent channels: two for rows, and four for columns. The lanes
+  // that load together have four positions t, which the swizzle spreads over four units, and two units 64 bytes apart.
   static constexpr bool BY_LANE = IS_TF32 && !Stage::PIXEL_MAJOR;
-  static DEVICE int channel(int e, int g) { return BY_LANE ? g % 2 * 16 + g / 2 * 4 + e : 8 * e + g; }
-
-  // Of the warp's half of 64 channels, and the lane's row within it.
-  static DEVICE u32 offset(int half, int lane) {
-    const int first = IS_TF32 ? 0 : 32 * half;
-    const int row = Stage::PIXEL_MAJOR ? (first + lane) * 128
-                    : BY_LANE          ? lane % 4 * 128 + 4 * channel(0, lane / 4)
-                                       : lane % 8 * 128 + 2 * first + lane / 8 * 16;
-    return IS_TF32 * half * Stage::HALO_BYTES + row;
+  static DEVICE int channel(int eight, int g) {
+    if constexpr (!BY_LANE) return 8 * eight + g;
+    return ARE_ROWS ? g / 2 % 2 * 16 + eight / 2 * 8 + g / 4 * 4 + g % 2 * 2 + eight % 2
+                    : g % 2 * 16 + g / 2 * 4 + eight;
   }
 
-  static DEVICE Bits<16> load(u32 stage, u32 position) {
-    const u32 at =
-        input::swizzle<128>(stage + (Stage::PIXEL_MAJOR ? position / Stage::SLAB_PIXELS * 128 * input::CHUNK_CHANNELS +
-                                                              position % Stage::SLAB_PIXELS * u32(sizeof(Input))
-                                                        : (position / 8 * OCTET_SLOTS + position % 8) * 128));
-    Bits<16> words = BY_LANE ? load_shared<16>(at) : load_matrices<4, !Stage::PIXEL_MAJOR>(at);
+  static DEVICE u32 position_offset(u32 position) {
+    return Stage::PIXEL_MAJOR ? position / Stage::SLAB_PIXELS * 128 * input::CHUNK_CHANNELS +
+                                    position % Stage::SLAB_PIXELS * u32(sizeof(Input))
+                              : (position / 8 * OCTET_SLOTS + position % 8) * 128;
+  }
+
+  // Of the warp's half of 64 channels, and the lane's row within it.
+  static DEVICE u32 offset(int warp, int lane) {
+    const int eight = ARE_ROWS ? lane / 8 % 2 : lane / 16, half = ARE_ROWS ? lane / 16 : lane / 8 % 2;
+    const int first = (IS_TF32 ? 0 : 32 * warp) + 8 * eight;
+    const u32 matrix = position_offset(half * HALF_STEP) + first * (Stage::PIXEL_MAJOR ? 128 : 2);
+    const u32 row = BY_LANE ? lane % 4 * 128 + 4 * channel(0, lane / 4) : matrix + lane % 8 * 128;
+    return IS_TF32 * warp * Stage::HALO_BYTES + row;
+  }
+
+  Bits<16> sixteens[2];
+
+  DEVICE Fragments(u32 stage, u32 first) {
+    stage += position_offset(first);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const u32 at = input::swizzle<128>(stage + BY_LANE * i * HALF_STEP * 128);  // by lanes, of the i-th half
+      if constexpr (!BY_LANE) {
+        sixteens[i] = load_matrices<4, !Stage::PIXEL_MAJOR>(Stage::PIXEL_MAJOR ? at + i * 16 * 128 : at ^ i * 32);
+      } else if constexpr (ARE_ROWS) {
+        const Bits<8> pairs[2] = {load_shared<8>(at), load_shared<8>(at ^ 32)};
+#pragma unroll
+        for (int e = 0; e < 4; e++) sixteens[e / 2].word[2 * i + e % 2] = pairs[e / 2].word[e % 2];
+      } else {
+        const Bits<16> four = load_shared<16>(at);
+#pragma unroll
+        for (int e = 0; e < 4; e++) sixteens[e / 2].word[e % 2 * 2 + i] = four.word[e];
+      }
+    }
     if constexpr (IS_TF32) {
 #pragma unroll
-      for (int e = 0; e < 4; e++) words.word[e] = round_to_tf32(as_float(words.word[e]));
+      for (int n = 0; n < 8; n++) sixteens[n / 4].word[n % 4] = round_to_tf32(as_float(sixteens[n / 4].word[n % 4]));
     }
-    return words;
   }
 };
 
 struct Products {
-  using Rows = Fragments<gradient::Config, gradient::OCTET_SLOTS>;
-  using Columns = Fragments<input::Config, input::OCTET_SLOTS>;
+  using Rows = Fragments<gradient::Config, gradient::OCTET_SLOTS, true>;
+  using Columns = Fragments<input::Config, input::OCTET_SLOTS, false>;
   int thread;
   float acc[Config::SLABS][2][4][4] = {};  // [slab][16 rows][8 columns][row g or g + 8][column 2 t or 2 t + 1]
 
@@ -48,18 +72,16 @@ struct Products {
   DEVICE void add(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], bool) {
     gradients += Rows::offset(thread / 64, thread % 32), inputs += Columns::offset(thread / 32 % 2, thread % 32);
 #pragma unroll 2
-    for (u32 step = 0; step < input::Config::PIECE_PIXELS / (2 * HALF_STEP); step++) {
-      const u32 first = step * 2 * HALF_STEP;
-      const Bits<16> a[2] = {Rows::load(gradients, first), Rows::load(gradients, first + HALF_STEP)};
+    for (u32 first = 0; first < input::Config::PIECE_PIXELS; first += 2 * HALF_STEP) {
+      const Rows a(gradients, first);
 #pragma unroll
       for (int slab = 0; slab < Config::SLABS; slab++) {
-        const u32 stage = inputs + slabs[slab];
-        const Bits<16> b[2] = {Columns::load(stage, first), Columns::load(stage, first + HALF_STEP)};
+        const Columns b(inputs + slabs[slab], first);
 #pragma unroll
         for (int n = 0; n < 8; n++) {
           const int i = n % 2, e = n / 2;
-          mma<Factor>(acc[slab][i][e], {a[0].word[2 * i], a[0].word[2 * i + 1], a[1].word[2 * i], a[1].word[2 * i + 1]},
-                      b[0].word[e], b[1].word[e]);
+          const u32* halves = b.sixteens[e / 2].word + e % 2 * 2;
+          mma<Factor>(acc[slab][i][e], a.sixteens[i], halves[0], halves[1]);
         }
       }
     }

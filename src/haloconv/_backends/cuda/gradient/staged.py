@@ -37,7 +37,7 @@ PRODUCT_FACTOR = 1.17  # over the tensor cores' nominal time
 SHARED_FACTOR = 0.797  # over the time of moving 128 bytes a cycle through shared memory
 MMA_FACTOR = 0.969  # the same two for `mma.sync`
 MMA_SHARED_FACTOR = 0.629
-FEW_WARPS_FACTOR = 1.96  # more, with only one warp to each scheduler
+FEW_WARPS_FACTOR = 0.9  # more, with only one warp to each scheduler
 PIECE_CYCLES = 58.2  # that a warpgroup loses between two pieces
 PORT_BYTES = 174.0  # a cycle, from the L2 cache to one SM
 TRANSPOSING_FACTOR = 4.77  # over the halo kernel's estimate for that loader, as are the next two
@@ -223,9 +223,14 @@ def _warpgroups(problem: Problem, taps: int) -> list[tuple[int, int, int]]:
     warpgroups = [
         (f, j, slabs)
         for f, j, slabs in itertools.product((1, 2, 3), (1, 2, 3), (1, 2, 3, 4))
-        if f <= filters and f * j * slabs <= 9 and f * j <= 3 and taps % (j * slabs) == 0
+        if f <= filters and f * j * slabs <= 9 and f * j <= 3 and j * slabs <= taps
     ]
-    return sorted(warpgroups, key=lambda t: (-math.prod(t), t[0], t[1]))[:2]
+
+    def worth(tile: tuple[int, int, int]) -> float:
+        """A larger tile loads less for each product, but taps that the last one repeats are wasted."""
+        return math.prod(tile) * (taps / round_up(taps, tile[1] * tile[2])) ** 3
+
+    return sorted(warpgroups, key=lambda t: (-worth(t), t[0], t[1]))[:2]
 
 
 def _pieces(problem: Problem, tried: int) -> Iterator[GradientConfig]:

@@ -150,6 +150,8 @@ class Stages:
             slots.append(
                 (y_phase * phases(x) + x_phase) * array.tiling.phase_slots + column * array.tiling.halo[0] + row
             )
+        starts = (min(start, len(slots) - self.tile_taps) for start in range(0, len(slots), self.tile_taps))
+        slots = [slot for start in starts for slot in slots[start : start + self.tile_taps]]
         gaps = {b - a for i, (a, b) in enumerate(itertools.pairwise(slots), start=1) if i % self.config.slabs}
         return gaps.pop() * _ROW_BYTES if len(gaps) == 1 and min(gaps) > 0 else None
 
@@ -162,4 +164,5 @@ class Stages:
         """Tiles of taps, of channels and of filters, and groups."""
         problem, (channels, filters) = self.accesses[0].layer, self.channels
         tiles = ceil_div(problem.in_channels, channels), ceil_div(problem.out_channels, filters)
-        return problem.taps // self.tile_taps, *tiles, problem.groups
+        halo_taps = self.accesses[0].taps
+        return problem.taps // halo_taps * ceil_div(halo_taps, self.tile_taps), *tiles, problem.groups

@@ -1,0 +1,36 @@
+"""Tiles of a filter's gradient that do not divide its taps, so that the last one repeats some."""
+
+import pytest
+from cases import LAST, Case
+from runners import Emulator, Gpu
+
+LAYER = {"operation": "filter_gradient", "batch": 2, "channels": 24, "filters": 72}
+CASES = {
+    "7": ("wgmma", Case(**LAYER, sizes=(70,), taps=(7,), padding=3, mode="bf16", input=LAST, output=LAST)),
+    "5x5": ("mma", Case(**LAYER, sizes=(9, 12), taps=(5, 5), padding=2, mode="tf32")),
+    "2x5x1": ("wgmma", Case(**LAYER, sizes=(3, 12, 8), taps=(2, 5, 1), mode="fp16")),
+}
+
+
+def ragged(runner, name):
+    kernel, case = CASES[name]
+    pairs = ((choice.spec.stages, choice) for choice in runner.choices(case, kernel))
+    found = {stages.tile_taps: choice for stages, choice in pairs if stages.accesses[0].taps % stages.tile_taps}
+    assert found
+    return [(case, choice) for choice in found.values()]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_emulator(name):
+    runner = Emulator(sms=3)
+    runner.check(*ragged(runner, name)[0], ["integers"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_gpu(name):
+    runner = Gpu()
+    if reason := runner.why_not(*CASES[name][::-1]):
+        pytest.skip(reason)
+    for case, choice in ragged(runner, name):
+        runner.check(case, choice)
