@@ -232,7 +232,8 @@ def test_a_block_of_wans_video_vae(device, prepare, fused):
     expected = block(x)
     assert_close(prepare(block)(x), expected)
     assert_close(compiled(block)(x), expected)
-    assert [(call.padding, call.before) for call in fused] == [(((2, 0), (1, 1), (1, 1)), "mul mul silu")] * 2
+    before = "mul mul silu" if device == "cpu" else ""  # on CUDA, the norm's kernel does that work
+    assert [(call.padding, call.before) for call in fused] == [(((2, 0), (1, 1), (1, 1)), before)] * 2
     assert "residual" in fused[1].has and len(haloconv.torch.report(block)) == (0 if prepare is patch else 2)
 
 
