@@ -106,7 +106,7 @@ def test_one_pass_where_the_mean_dwarfs_the_spread(dtype, layout, shape):
 @pytest.mark.parametrize(
     "case",
     [
-        replace(NORMED, residual=LAST),
+        replace(NORMED, residual=LAST, sizes=(15, 31)),
         replace(LAYER, mode="tf32", taps=(1, 1), padding=0, batch=3),
         replace(LAYER, sizes=(9, 20), upsample=2, output=Layout("channels_last", offset=2)),
         replace(
@@ -118,15 +118,17 @@ def test_one_pass_where_the_mean_dwarfs_the_spread(dtype, layout, shape):
             residual=Layout("channels_last", expanded=(2, 3, 4)),
         ),
         replace(LAYER, sizes=(300,), taps=(3,), residual=Layout("channels_last", expanded=(2,))),
-        replace(LAYER, channels=16, filters=96, residual=LAST),
+        replace(LAYER, channels=16, filters=96, residual=LAST, sizes=(15, 45)),
     ],
     ids=["rewritten", "pointwise", "subpixel", "3d", "1d", "swapped"],
 )
-def test_moments_from_the_epilogue(case):
-    runner, case = Emulator(sms=3), replace(case, bias=FIRST)
-    ranked = planner.ranked(runner.backend, replace(case.problem, wants_moments=True), runner.target, "wgmma")
+@pytest.mark.parametrize(("card", "kernel"), [("h100", "wgmma"), ("rtx4090", "mma")])
+def test_moments_from_the_epilogue(case, card, kernel):
+    runner, case = Emulator(card, sms=3), replace(case, bias=FIRST)
+    ranked = planner.ranked(runner.backend, replace(case.problem, wants_moments=True), runner.target, kernel)
     gathering = [choice for choice in ranked if choice.moment_parts]
-    for choice in gathering[0], gathering[-1]:
+    widest = max(gathering, key=lambda choice: choice.moment_parts)  # in which consumers share a piece, if any do
+    for choice in (gathering[0], gathering[-1]) if kernel == "wgmma" else [widest]:
         arrays = case.arrays("floats")
         arrays["bias"].array[...] = 1e4 if case.mode == "tf32" else 100
         pointers = {name: pointer(placed) for name, placed in arrays.items()}

@@ -196,7 +196,7 @@ class Access:
         suits = (
             self.given.wants_moments and self.given.groups == 1 and self.channels_last_output and not self.given.digits
         )
-        return suits and self.kernel == "wgmma" and shape.piece_rows != FLAT
+        return suits and shape.piece_rows != FLAT
 
     def needs(self, shape: Shape, loader: str) -> Alignment:
         """The least alignment that leads to the same kernel."""

@@ -249,7 +249,8 @@ def _epilogue_cycles(layout: Layout) -> float:
     access, config, shape, item_bytes = layout.access, layout.config, layout.config.shape, layout.tiling.item_bytes
     passes = shape.consumer_channels // layout.pass_channels * shape.consumer_pixels // config.pass_pixels
     cycles = TILE_CYCLES + passes * PASS_CYCLES + layout.thread_accumulators * STAGING_CYCLES * item_bytes / 2
-    moment_rounds = ceil_div(shape.consumer_channels, 64) * access.gathers_moments(shape)
+    round_channels = 64 if access.kernel == "wgmma" else 16
+    moment_rounds = ceil_div(shape.consumer_channels, round_channels) * access.gathers_moments(shape)
     cycles += moment_rounds * shape.consumer_pixels / 2 * MOMENT_CYCLES
     cycles += layout.thread_accumulators * CRAMPED_CYCLES * _is_cramped(layout)
     if access.layer.residual:

@@ -181,7 +181,9 @@ class HaloChoice(CudaChoice[HaloSpec]):
     @property
     def moment_parts(self) -> int:
         planes, parities = planes_of(self.problem, 0).images // self.problem.batch, self.spec.layout.access.layer.groups
-        return planes * self.grid.rows * self.grid.columns * parities * self.spec.gathers_moments
+        shape = self.spec.config.shape
+        shares = shape.piece_pixels // shape.consumer_pixels
+        return planes * self.grid.rows * self.grid.columns * shares * parities * self.spec.gathers_moments
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -211,7 +211,7 @@ struct StagedEpilogue {
       for (int n = 0; Config::MOMENTS && n * StagedMoments::CHANNELS < PASS_CHANNELS; n++) {
         const int first = n * StagedMoments::CHANNELS + consumer.thread / 32 * 16;
         if ((n + 1) * StagedMoments::CHANNELS > PASS_CHANNELS && first >= PASS_CHANNELS) continue;
-        moments[n].add(params.problem, pass, first, consumer.thread % 32);
+        moments[n].add(params.problem, pass, consumer, first);
         if (i % FRAGMENT_PASSES == FRAGMENT_PASSES - 1) moments[n].store(params, tile, pass, consumer, first);
       }
     }

@@ -1,5 +1,5 @@
-// Gathers the moments of a box's outputs from channels-last staging, where they are rounded as the next layer will see
-// them. A warp takes 16 channels: lanes are 8 pairs of channels by 4 positions, two apart to spread over the banks.
+// Gathers the moments of a consumer's outputs from channels-last staging, where they are rounded as the next layer will
+// see them. A warp takes 16 channels: lanes are 8 pairs of channels by 4 positions, two apart to spread over the banks.
 #include "norm/moments.cuh"
 #include "halo/staging.cuh"
 
@@ -15,8 +15,14 @@ struct StagedMoments {
   static DEVICE int columns(const Problem& p, const Piece& piece) {
     return lesser(int(p.out_size[X].value) - piece.left, Config::PIECE_PIXELS / Config::PIECE_ROWS);
   }
+  // Of the consumer's positions, those in the image. There may be none.
+  static DEVICE int count(const Problem& p, const Piece& piece, const Consumer& consumer) {
+    const int own = columns(p, piece) - consumer.position() / Config::PIECE_ROWS;
+    return rows(p, piece) * greater(0, lesser(own, Config::CONSUMER_PIXELS / Config::PIECE_ROWS));
+  }
 
-  // `first` is the warp's first channel in the pass. A position outside the image counts as the origin, and adds nothing.
+  // `first` is the warp's first channel in the pass. A position outside the image counts as the origin, and adds
+  // nothing.
   template <bool IS_WHOLE>
   DEVICE void add_octets(const Problem& p, const Pass& pass, int first, int lane) {
     constexpr int OCTETS = Config::PASS_PIXELS / 8, BATCH = OCTETS % 8 ? OCTETS % 4 ? 2 : 4 : 8;
@@ -36,12 +42,13 @@ struct StagedMoments {
     }
   }
 
-  DEVICE void add(const Problem& p, const Pass& pass, int first, int lane) {
-    if (pass.position == 0) {
+  DEVICE void add(const Problem& p, const Pass& pass, const Consumer& consumer, int first) {
+    const int lane = consumer.thread % 32;
+    if (pass.position == consumer.position()) {
       origins = load_shared<PAIR_BYTES>(pass.staged(first + lane % 8 * 2, 0));
       pair[0] = {widen<Input>(origins, 0)}, pair[1] = {widen<Input>(origins, 1)};
     }
-    if (rows(p, pass.piece) * columns(p, pass.piece) == Config::PIECE_PIXELS)
+    if (count(p, pass.piece, consumer) == Config::CONSUMER_PIXELS)
       add_octets<true>(p, pass, first, lane);
     else
       add_octets<false>(p, pass, first, lane);
@@ -49,8 +56,9 @@ struct StagedMoments {
 
   DEVICE void store(const Params& params, const Tile& tile, const Pass& pass, const Consumer& consumer, int first) {
     const Problem& p = params.problem;
-    const i64 part =
-        i64(tile.first_piece + consumer.piece()) * (Config::SUBPIXEL ? 4 : 1) + Config::SUBPIXEL * tile.filter_group;
+    const i64 share = i64(tile.first_piece + consumer.piece()) * (Config::PIECE_PIXELS / Config::CONSUMER_PIXELS) +
+                      consumer.position() / Config::CONSUMER_PIXELS;
+    const i64 part = share * (Config::SUBPIXEL ? 4 : 1) + Config::SUBPIXEL * tile.filter_group;
     const int lane = consumer.thread % 32;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
@@ -61,7 +69,7 @@ struct StagedMoments {
       }
       const Index channel = pass.channel + first + lane % 8 * 2 + i;
       if (lane < 8 && channel < Index(p.out_channels) && pass.piece.sample < Index(p.batch))
-        pair[i].store(p.moments, part * p.out_channels + channel, rows(p, pass.piece) * columns(p, pass.piece));
+        pair[i].store(p.moments, part * p.out_channels + channel, count(p, pass.piece, consumer));
     }
   }
 };

@@ -112,21 +112,30 @@ struct RegisterLoader : Tasks<ROW_UNITS> {
   using Raw = RawUnits<Input, Config::INPUT_ALONG_CHANNELS ? lesser(Config::INPUT_RUN, UNIT_TERMS) : Config::INPUT_RUN,
                        Config::INPUT_ALONG_CHANNELS>;
 
-  DEVICE void store(const Params& params, int i, int chunk, const Raw& raw, u32 stage) const {
-    const Problem& p = params.problem;
+  // Whether all of a thread's tasks have the same sample and channels, so that it loads their operands once.
+  static constexpr bool SHARES_STEPS =
+      !Config::FLAT && Config::PIECES == 1 && THREADS % (Config::LANE_RUNS * ROW_UNITS) == 0;
+
+  DEVICE void load_steps(const Problem& p, int i, int chunk, InputSteps (&steps)[UNIT_TERMS]) const {
     const Task t = task(i);
-    InputSteps steps[UNIT_TERMS];
 #pragma unroll
     for (int c = 0; Config::HAS_PROLOGUE && c < UNIT_TERMS; c++) {
       const Index sample = Config::FLAT ? samples[i] : t.piece ? samples[Config::PIECES - 1] : samples[0];
-      steps[c] =
-          InputSteps::of(p, sample, first_channel + chunk * CHUNK_CHANNELS + t.channel + c, wanted(p, i, chunk, c));
+      const int channel = chunk * CHUNK_CHANNELS + t.channel + c;
+      const bool exists = Config::WHOLE_CHUNKS || channel < int(p.in_channels.value);
+      steps[c] = InputSteps::of(p, sample, first_channel + channel, SHARES_STEPS ? exists : wanted(p, i, chunk, c));
     }
+  }
+
+  DEVICE void store(const Params& params, int i, const Raw& raw, const InputSteps* steps, u32 stage) const {
+    const Problem& p = params.problem;
+    const Task t = task(i);
 #pragma unroll
     for (int e = 0; e < PIXEL_RUN; e++) {
       if (!t.exists() || !has_slot(t.right + e)) continue;
-      const Unit unit =
+      Unit unit =
           Config::HAS_PROLOGUE ? raw.unit(e, [&](int c, float x) { return steps[c].apply(p, x); }) : raw.unit(e);
+      if (Config::HAS_PROLOGUE && SHARES_STEPS && !(present >> i & 1)) unit = {};
       const u32 to = stage + t.piece * PIECE_BYTES + slot_of(params.tiling, t.down, t.right + e) * Config::ROW_BYTES +
                      t.channel * sizeof(Operand);
       store_unit(swizzle<Config::ROW_BYTES>(to), unit, Config::HALO_BYTES / Config::PLANES);
@@ -136,6 +145,8 @@ struct RegisterLoader : Tasks<ROW_UNITS> {
   DEVICE void load(const Params& params, int chunk, const HaloRing& ring) {
     const Problem& p = params.problem;
     if constexpr (COUNT >= 8) make_opaque(thread);  // a spill among loads makes each wait for the one before
+    InputSteps steps[UNIT_TERMS];
+    if constexpr (SHARES_STEPS) load_steps(p, 0, chunk, steps);
 #pragma unroll
     for (int first = 0; first < COUNT; first += Config::BATCH_TASKS) {
       Raw raw[Config::BATCH_TASKS];
@@ -152,7 +163,8 @@ struct RegisterLoader : Tasks<ROW_UNITS> {
 #pragma unroll
       for (int i = first; i < lesser(first + Config::BATCH_TASKS, COUNT); i++) {
         if (is_spare(i)) break;
-        store(params, i, chunk, raw[i - first], ring.stage());
+        if constexpr (!SHARES_STEPS) load_steps(p, i, chunk, steps);
+        store(params, i, raw[i - first], steps, ring.stage());
       }
     }
     if constexpr (Config::WGMMA) fence_async_proxy();

@@ -218,7 +218,10 @@ struct TransposingLoader : Boxes {
   // Without a prologue, the TMA has rounded to TF32 already.
   using Raw = RawUnits<Pick<SAME<Operand, TF32> && !Config::HAS_PROLOGUE, TF32, Input>, Config::INPUT_RUN, false>;
 
+  static constexpr int EDGES = mends(X) * 2 * reach(X) * LINES, EDGE_TASKS = greater(ceil_div(EDGES, ARRIVALS), 1);
+
   int thread;
+  int rows[TASKS][Config::PIECES], edge_sources[EDGE_TASKS][Config::PIECES];  // in the raw box, if MENDS
   RawRing raw = raw_ring();
 
   static DEVICE bool employs(int thread) { return thread == 0 || thread >= 32; }
@@ -252,16 +255,37 @@ struct TransposingLoader : Boxes {
     return greater(0, lesser(at - first, (axis == Y ? LINES : LINE_PIXELS) - 1));
   }
 
-  // The slots of the padding to the left and right, a pixel at a time. There are at most reach(X) on each side.
+  // The padding to the left and right is mended a pixel at a time, by the last threads, which have the fewest runs.
+  // There are at most reach(X) pixels on each side.
+  DEVICE u32 edge(int task) const { return (task + 1) * ARRIVALS - 1 - (thread - 32); }
+  DEVICE int edge_right(const Problem& p, int piece, int task) const {
+    const int left = of_piece(x, piece), i = edge(task) / LINES / 2;
+    return edge(task) / LINES % 2 ? int(p.in_size[X]) - left + i : -1 - i - left;
+  }
+
+  DEVICE void seek(const Params& params, const Tile& tile) {
+    const Problem& p = params.problem;
+    Boxes::seek(params, tile);
+#pragma unroll
+    for (int i = 0; i < Config::PIECES && MENDS; i++) {
+#pragma unroll
+      for (int task = 0; task < TASKS; task++) rows[task][i] = shown(p, Y, y[i], down(task));
+#pragma unroll
+      for (int task = 0; task < EDGE_TASKS; task++) {
+        const int right = edge_right(p, i, task), row = shown(p, Y, y[i], edge(task) % LINES);
+        const bool is_needed = edge(task) < EDGES && u32(right) < LINE_PIXELS;
+        edge_sources[task][i] = is_needed ? row * Config::RAW_COLUMNS + Config::LEAD + shown(p, X, x[i], right) : -1;
+      }
+    }
+  }
+
   DEVICE void mend_columns(const Params& params, u32 stage, int piece, int first_unit, const InputSteps* steps) const {
     const Problem& p = params.problem;
-    const int top = of_piece(y, piece), left = of_piece(x, piece), past = int(p.in_size[X]) - left;
-    if (left >= 0 && past >= LINE_PIXELS) return;
-#pragma unroll 1
-    for (u32 n = thread - 32; n < 2 * reach(X) * LINES; n += ARRIVALS) {
-      const int down = n % LINES, i = n / LINES / 2, right = n / LINES % 2 ? past + i : -1 - i - left;
-      if (u32(right) >= LINE_PIXELS) continue;
-      const int source = shown(p, Y, top, down) * Config::RAW_COLUMNS + Config::LEAD + shown(p, X, left, right);
+#pragma unroll
+    for (int task = 0; task < EDGE_TASKS; task++) {
+      const int source = of_piece(edge_sources[task], piece);
+      if (source < 0) continue;
+      const int down = edge(task) % LINES, right = edge_right(p, piece, task);
       const u32 slot = swizzle<Config::ROW_BYTES>(slot_of(params.tiling, down, right) * Config::ROW_BYTES);
 #pragma unroll
       for (int u = 0; u < Config::RAW_UNITS; u++) {
@@ -286,7 +310,7 @@ struct TransposingLoader : Boxes {
     raw.wait_until_full();
 #pragma unroll
     for (int task = 0; task < TASKS; task++) {
-      const int row = shown(p, Y, of_piece(y, piece), down(task));
+      const int row = MENDS ? of_piece(rows[task], piece) : down(task);
       const u32 from =
           raw.stage() + (exists(task) ? row * Config::RAW_COLUMNS + Config::LEAD + right(task) : 0) * sizeof(Input);
 #pragma unroll
