@@ -151,7 +151,7 @@ def test_the_public_names():
 
 
 def test_importing_loads_no_array_library_or_compiler():
-    script = "import sys, haloconv; print(*sys.modules)"
+    script = "import sys; before = set(sys.modules); import haloconv; print(*set(sys.modules) - before)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "haloconv" in modules
     assert not {"torch", "jax", "cupy", "cuda", "llvmlite", "typer", "rich", "matplotlib", "wgpu"} & set(modules)

@@ -150,10 +150,10 @@ def test_the_plain_kernel_runs_only_when_asked_for(library, monkeypatch):
 
 def test_an_unknown_kernel_is_refused_and_its_source_named(monkeypatch):
     conv2d(X, W)
-    with pytest.raises(ValueError, match=r"^kernel='winograd' is not one of .*'plain'$"):
-        plan(X, W, kernel="winograd")
-    monkeypatch.setenv("HALOCONV_KERNEL", "winograd")
-    with pytest.raises(ValueError, match=r"'winograd' is not one of .*HALOCONV_KERNEL"):
+    with pytest.raises(ValueError, match=r"^kernel='fft' is not one of .*'plain'$"):
+        plan(X, W, kernel="fft")
+    monkeypatch.setenv("HALOCONV_KERNEL", "fft")
+    with pytest.raises(ValueError, match=r"'fft' is not one of .*HALOCONV_KERNEL"):
         conv2d(X, W)
     assert "plain" in repr(plan(X, W, kernel="plain"))
 

@@ -114,6 +114,8 @@ def tile_of(choice):
     """Filters, rows, columns and channels. A kernel that has no tile gets the edges of a vector."""
     if tiling := getattr(choice, "tiling", None):
         return tiling.tile_filters, *tiling.tile[-2:], tiling.block.channels
+    if choice.kernel == "winograd":
+        return choice.layout.tiling.tile_filters, *choice.layout.tiling.tile[-2:], choice.layout.terms_at_a_time
     return getattr(choice, "tile", (8, 1, 16, 8))
 
 

@@ -67,14 +67,15 @@ def test_bench_prints_and_saves(run):
     status, out, err = run("bench layers.csv --device cpu --output r.csv --output r.json --output r.svg")
     assert (status, err) == (0, "")
     assert max(map(len, out.splitlines())) <= 80
-    assert "[red]first" in out and out.count("best peer") == 2 and out.count(" ok\n") == 8
+    assert "[red]first" in out and out.count("best peer") == 2 and out.count(" ok\n") == 12
 
     document = json.loads(Path("r.json").read_text())
     rows = list(csv.DictReader(Path("r.csv").read_text().splitlines()))
     assert document["format_version"] == 1 and {row["format_version"] for row in rows} == {"1"}
-    assert [row["contender"] for row in rows[:4]] == ["haloconv", "oneDNN", "im2col", "plain"]
-    ours, onednn, im2col, _ = (contender["time_us"] for contender in document["layers"][0]["contenders"])
-    assert document["layers"][0]["speedup"] == pytest.approx(min(onednn, im2col) / ours, rel=1e-4)
+    assert [row["contender"] for row in rows[:6]] == ["haloconv", "oneDNN", "im2col", "ONNX Runtime", "ncnn", "plain"]
+    assert "over the fastest of oneDNN, im2col, ONNX Runtime, ncnn on" in " ".join(out.split())
+    ours, *peers, _ = (contender["time_us"] for contender in document["layers"][0]["contenders"])
+    assert document["layers"][0]["speedup"] == pytest.approx(min(peers) / ours, rel=1e-4)
     assert f"{document['summary'][0]['speedup']:.2f}x" in out.splitlines()[-1] + out.splitlines()[-2]
     assert "<svg" in Path("r.svg").read_text()
 
@@ -240,7 +241,7 @@ def test_a_gpu_without_pytorch_is_an_error_if_asked_for_and_a_note_if_not(run, m
 def test_the_module_benches_without_pytorch():
     script = """
 import runpy, sys
-sys.modules["torch"] = None
+sys.modules["torch"] = sys.modules["onnxruntime"] = sys.modules["ncnn"] = None
 from haloconv._bench import roofline, timing
 roofline.COPY_BYTES["cpu"], timing.ROUNDS["cpu"] = 4096, 1
 runpy.run_module("haloconv", run_name="__main__")
@@ -248,6 +249,7 @@ runpy.run_module("haloconv", run_name="__main__")
     command = [sys.executable, "-c", script, "bench", *ROW.split(), "--device", "cpu"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "Speed-up over NumPy im2col on" in done.stdout
     assert re.search(r"NumPy im2col .* best peer +ok", done.stdout) and "PyTorch" not in done.stdout
 
 

@@ -92,7 +92,7 @@ def test_a_file_of_format_1_opens_even_with_settings_of_another_release(path):
 def test_every_candidate_is_found_again_by_its_settings(path):
     call = haloconv.plan(X, W, padding=1)._call
     choices = planner.ranked(call.backend, call.problem, call.target)
-    assert {choice.tiling.unfolds for choice in choices} == {False, True}
+    assert {choice.settings.get("unfolds") for choice in choices} == {False, True, None}  # None is Winograd's
     for choice in choices:
         tuning_file.record(call.problem, call.target, choice, 1e-6)
         assert chosen() == choice
@@ -110,7 +110,7 @@ def test_an_unreadable_file_warns_once_and_is_never_overwritten(path, text):
     path.write_text(text)
     with pytest.warns(RuntimeWarning, match="cannot read the tuning file"):
         call = haloconv.plan(X, W, padding=1)._call
-    assert call.choice == planner.ranked(call.backend, call.problem, call.target)[0]
+    assert call.choice == planner.choose(call.backend, call.problem, call.target, tuned=False)
     with warnings.catch_warnings(action="error"), pytest.raises(RuntimeError, match=path.name):
         haloconv.tune(X, W, padding=1)
     assert path.read_text() == text

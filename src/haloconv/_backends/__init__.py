@@ -123,6 +123,13 @@ class Backend(Hashable, Protocol):
         """Waits for stream 0."""
 
 
+class WithoutSpecs(Backend, Protocol):
+    """A back end whose MOST_SPECS is 0."""
+
+    def usual_family(self, problem: Problem, target: Any) -> str:
+        """The one that runs a restated problem, unless it is tuned or another is named. Pure."""
+
+
 def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
 

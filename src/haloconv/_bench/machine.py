@@ -17,6 +17,7 @@ import numpy as np
 import haloconv
 from haloconv import _backends
 from haloconv._arrays import Device
+from haloconv._bench import engines
 from haloconv._core.errors import ArgumentError, BackendError
 
 
@@ -48,6 +49,8 @@ class Machine:
         found = {"haloconv": haloconv.__version__, "Python": platform.python_version(), "NumPy": np.__version__}
         if self.torch:
             found["PyTorch"] = str(self.torch.__version__)
+        if self.processor.kind == "cpu":
+            found |= {engine.name: installed(family) for family, engine in engines.installed().items()}
         if self.is_cuda:
             found |= {"cuDNN": str(self.torch.backends.cudnn.version()), **cuda_backend().versions()}
         return found if self.adapter is None else found | vulkan_adapters().versions()

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from haloconv._bench import engines
 from haloconv._bench.cases import PER_AXIS, Case, Mode, Storage
 from haloconv._bench.machine import Machine
 from haloconv._bench.workload import Workload, empty
@@ -26,7 +27,7 @@ def families(machine: Machine) -> tuple[str, ...]:
         return "cudnn", "cublas", "im2col"
     if machine.adapter is not None:  # the CPU is no peer of a GPU
         return ()
-    return ("onednn", "im2col") if machine.torch else ("im2col",)
+    return (*["onednn"] * bool(machine.torch), "im2col", *engines.installed())
 
 
 @contextmanager
@@ -79,6 +80,9 @@ def peers(workload: Workload, chosen: Collection[str]) -> tuple[dict[str, Callab
         makers["GEMM"] = _product
     elif "im2col" in chosen and is_forward and case.rank == 2 and not case.is_channels_last(mode):
         makers["im2col"] = _im2col
+    for family, engine in engines.installed().items():
+        if family in chosen and engine.suits(case, mode):
+            makers[engine.name] = functools.partial(_on_engine, engine)
     if not makers and (asked := [family for family in families(machine) if family in chosen]):
         notes.append(f"no peer ran: this is no job for {' or '.join(asked)}")
 
@@ -110,6 +114,11 @@ def _ready_filter(workload: Workload, dtype: DType) -> Any:
 
 def _empty(workload: Workload, shape: tuple[int, ...], dtype: DType) -> Any:
     return empty(Storage(dtype, tuple(shape), workload.case.order(workload.mode)), workload.machine)
+
+
+def _on_engine(engine: engines.Engine, workload: Workload, weight: Any) -> Convolve:
+    convolve, torch = engine.make(workload.case, np.asarray(weight)), workload.machine.torch
+    return (lambda input: torch.from_numpy(convolve(input.numpy()))) if torch else convolve
 
 
 def _cast(convolve: Convolve, input: Any, dtype: Any) -> Any:

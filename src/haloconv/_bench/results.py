@@ -168,7 +168,9 @@ class LayerRun(Run[Result]):
         return super().overall_fields() | {"roofline": asdict(self.roofline), "summary": summary}
 
     def summary_table(self) -> Table:
-        title = Text(f"Speed-up over the fastest peer on {self.device}", "bold")
+        peers = [*dict.fromkeys(e.name for result in self.results for e in result.entries if e.role == "peer")]
+        against = f"the fastest of {', '.join(peers)}" if len(peers) > 1 else peers[0] if peers else "no peer"
+        title = Text(f"Speed-up over {against} on {self.device}", "bold")
         table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
         table.add_column("suite", overflow="fold", max_width=20)
         table.add_column("mode", no_wrap=True)

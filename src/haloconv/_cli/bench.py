@@ -31,7 +31,8 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME,...",
-            help="Who runs beside haloconv: cudnn, cublas, onednn, im2col, plain, or none. For models: "
+            help="Who runs beside haloconv: cudnn, cublas, onednn, onnxruntime, ncnn, im2col, plain, or none. "
+            "For models: "
             f"{', '.join(model_cases.CONTENDERS)}. Default: all that can.",
         ),
     ] = None,

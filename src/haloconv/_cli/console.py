@@ -34,8 +34,8 @@ def progress(description: str, steps: int) -> Iterator[Callable[[], None]]:
     """Gives the function that counts a step. Only that redraws the bar: a thread would disturb the timing."""
     columns = TextColumn(description), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     console = stdout if stdout.is_terminal else stderr
-    hidden = not console.is_terminal
-    with Progress(
-        *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False, disable=hidden
-    ) as bar:
+    if not console.is_terminal:  # in some versions of Rich, even a disabled bar prints a line
+        yield lambda: None
+        return
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False) as bar:
         yield functools.partial(bar.update, bar.add_task(description, total=steps), advance=1, refresh=True)

@@ -4,9 +4,9 @@ import functools
 import operator
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from haloconv._backends import Backend, Choice, Program, Search
+from haloconv._backends import Backend, Choice, Program, Search, WithoutSpecs
 from haloconv._core.errors import ArgumentError, one_of
 from haloconv._core.layers import Layer, layer_of
 from haloconv._core.problem import MAX_ALIGNMENT, Operand, Problem, Transposed
@@ -43,8 +43,10 @@ def families_of(backend: Backend, given: Problem, problem: Problem, target: Any,
     if not (problem.batch_invariant and len(families) > 1):
         return families
     # Each family keeps its own order of summation fixed, but two families differ. So a layer keeps to one.
-    bare = _bare(backend.restated(given.with_batch(1), target))
-    return (min(families, key=lambda name: shortlist(backend, bare, target, (name,))[1]),)
+    single = backend.restated(given.with_batch(1), target)
+    if not backend.MOST_SPECS:
+        return (cast(WithoutSpecs, backend).usual_family(single, target),)
+    return (min(families, key=lambda name: shortlist(backend, _bare(single), target, (name,))[1]),)
 
 
 def _searched(backend: Backend, problem: Problem, target: Any, families: Iterable[str], search: Search) -> list[Choice]:
@@ -128,7 +130,8 @@ def _best(
         specs, _ = shortlist(backend, layer_of(problem), target, families)
         choices = suitable(spec.bind(problem) for spec in specs)
     else:
-        choices = suitable(c for name in families for c in backend.candidates(name, problem, target, Search(False)))
+        family = families[0] if len(families) == 1 else cast(WithoutSpecs, backend).usual_family(problem, target)
+        choices = suitable(backend.candidates(family, problem, target, Search(False)))
     if winner.get("kernel") in families:
         found = suitable(_searched(backend, problem, target, [winner["kernel"]], Search(like=winner["settings"])))
         found = [choice for choice in choices if choice.kernel == winner["kernel"]] + found

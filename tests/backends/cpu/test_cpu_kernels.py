@@ -14,6 +14,7 @@ from haloconv._backends import Search, cpu
 from haloconv._backends.cpu.blocking import micro_kernel
 from haloconv._backends.cpu.compiler import compile_routine
 from haloconv._backends.cpu.machine import Target, describe_machine, host_machine
+from haloconv._backends.cpu.routines import winograd
 from haloconv._backends.cpu.routines.copy import copy
 from haloconv._backends.cpu.routines.epilogue import Finish, epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
@@ -76,11 +77,19 @@ def test_each_instruction_set_compiles_and_calls_no_library(machine):
     finish = Finish("float16", Steps.of(Case(activation="tanh").problem.epilogue, {}))
     before, after = (Steps.of(program, problem.operands) for program in (problem.prologue, problem.epilogue))
     fused = (prologue, True, before), (epilogue, False, Finish("float16", after))
-    for routine in (copy, "float16"), (multiply, micro, finish, False), (multiply, grouped, finish, True), *fused:
+    wide = micro_kernel(Case(channels=16, filters=64, input=LAST).problem, machine)
+    others = *fused, (winograd.pack, wide), (winograd.winograd, wide)
+    for routine in (copy, "float16"), (multiply, micro, finish, False), (multiply, grouped, finish, True), *others:
         object_file = compile_routine(machine, *routine)
         assert object_file.startswith(b"\x7fELF")
         for symbol in b"hfsf2", b"sfhf2", b"__gnu_", b"memset", b"memcpy", b"fmaf", b"expf":
             assert symbol not in object_file
+
+
+@each_machine
+def test_winograd_at_each_width(machine):
+    case = Case(batch=2, channels=21, filters=70, groups=2, sizes=(3, 5, 9), taps=(2, 3, 3), padding=1, bias=FIRST)
+    Cpu().check(case, choose(case, machine, "winograd"), ALL_VALUES)
 
 
 @each_machine
@@ -366,7 +375,7 @@ def test_nothing_outside_an_array_is_touched_at_any_alignment(machine, order, na
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is reserved but not committed")
-@pytest.mark.parametrize("kernel", cpu.KERNELS)
+@pytest.mark.parametrize("kernel", ["tiled", "plain"])  # Winograd reads and writes arrays with tiled's routines
 @pytest.mark.parametrize("axis", range(4))
 def test_offsets_past_32_bits(kernel, axis):
     case = Case(batch=2, channels=2, filters=2, sizes=(2, 2), taps=(2, 2), padding=((0, 1), (0, 1)))

@@ -81,7 +81,7 @@ def test_planning_imports_no_compiler():
     assert python(script) == "tiled set()"
 
 
-@pytest.mark.parametrize("kernel", cpu.KERNELS)
+@pytest.mark.parametrize("kernel", ["tiled", "plain"])
 @pytest.mark.parametrize("order", [FIRST, LAST])
 def test_new_sizes_compile_nothing(kernel, order):
     """Once there is code for short rows and for long ones. With a small L1 cache, a 1x1 filter has its own."""
@@ -152,7 +152,7 @@ def test_work_runs_on_as_many_threads_as_asked(is_long):
 
 @pytest.mark.parametrize("kernel", cpu.KERNELS)
 def test_bits_do_not_depend_on_the_thread_count(monkeypatch, kernel):
-    case = LAYER if kernel == "tiled" else Case(channels=16, filters=16, sizes=(40, 40))
+    case = Case(channels=16, filters=16, sizes=(40, 40)) if kernel == "plain" else LAYER
     choice = planner.choose(cpu, case.problem, Target(host_machine(), cores=5), kernel)
     assert choice.threads > 2
     results = set()

@@ -7,14 +7,15 @@ import timeit
 from collections.abc import Callable, Sequence
 
 from haloconv._backends import Folding, Program, Search, allocate_on_host
-from haloconv._backends.cpu.choices import Plain, Tiled
+from haloconv._backends.cpu import winograd
+from haloconv._backends.cpu.choices import Choice, Plain, Tiled
 from haloconv._backends.cpu.machine import Target, host
 from haloconv._backends.cpu.search import every_candidate, likely_best
 from haloconv._backends.cpu.threads import thread_limit
 from haloconv._core.folding import with_first_digit
 from haloconv._core.problem import FilterGradient, Problem
 
-KERNELS = ("tiled", "plain")
+KERNELS = ("tiled", "winograd", "plain")
 MOST_SPECS = 0  # its routines take their tiles at run time
 FOLDING = Folding.WHOLE
 _MANY_FILTERS = 32  # among which a task shares the copy of its input
@@ -33,23 +34,31 @@ def restated(problem: Problem, target: Target) -> Problem:
 
 
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
-    """Both families run every valid problem."""
-    return None
+    return winograd.why_not(problem) if kernel == "winograd" else None
 
 
-def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> list[Plain] | list[Tiled]:
+def usual_family(problem: Problem, target: Target) -> str:
+    """The families round differently, so the count of threads has no say."""
+    return "winograd" if not winograd.why_not(problem) and winograd.pays(problem, target.machine) else "tiled"
+
+
+def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Sequence[Choice]:
     if kernel == "plain":
         return [Plain(problem, target)]
+    if kernel == "winograd":
+        return winograd.candidates(problem, target)
     return list(every_candidate(problem, target)) if search.wide else [likely_best(problem, target)]
 
 
 def regrouping(problem: Problem, tap_places: tuple[int, ...], target: Target) -> None:
-    """The kernels read any filter in place."""
+    """No kernel gains from it."""
 
 
-def build(choice: Plain | Tiled, ordinal: int) -> Program:
+def build(choice: Plain | Tiled | winograd.Winograd, ordinal: int) -> Program:
     from haloconv._backends.cpu import program
 
+    if isinstance(choice, winograd.Winograd):
+        return program.build_winograd(choice)
     return program.build_plain(choice) if isinstance(choice, Plain) else program.build_tiled(choice)
 
 

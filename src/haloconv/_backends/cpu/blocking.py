@@ -66,6 +66,11 @@ def _groups_fill_vectors(problem: Problem, lanes: int) -> bool:
     return fits and problem.terms <= _MOST_BLOCK_TERMS and not (problem.input_gap or problem.weight.folds)
 
 
+def along_filters_tile(machine: Machine) -> tuple[int, int]:
+    """Rows and vectors. SSE has no FMA, so products need registers too."""
+    return (6, 4) if machine.registers == 32 else (4, 2) if machine.lanes == 4 else (6, 2)
+
+
 def micro_kernel(problem: Problem, machine: Machine) -> MicroKernel:
     """Each tile leaves just enough registers for one term's operands, and has sums enough to hide the FMA's latency."""
     shares_vectors = _is_channels_last(problem) and _groups_fill_vectors(problem, machine.lanes)
@@ -82,15 +87,14 @@ def micro_kernel(problem: Problem, machine: Machine) -> MicroKernel:
         rows, vectors = 1, 8  # filters share no input
     elif along_filters and filters <= lanes:
         rows, vectors = 8, 1
-    elif machine.registers == 32 and along_filters:
-        rows, vectors = (6, 2) if shares_vectors else (6, 4)  # shuffles need registers too
+    elif along_filters:
+        rows, vectors = along_filters_tile(machine)
+        vectors = 2 if shares_vectors else vectors  # shuffles need registers too
     elif machine.registers == 32:
         is_wide = filters <= 4 or (problem.taps > 1 and machine.l1_bytes < _ROOMY_L1_BYTES)
         rows, vectors = (4, 6) if is_wide else (8, 3)
-    elif machine.lanes == 4:
-        rows, vectors = 4, 2  # SSE has no FMA, so products need registers too
     else:
-        rows, vectors = (6, 2) if along_filters else (4, 3)
+        rows, vectors = 4, 2 if machine.lanes == 4 else 3
     return MicroKernel(along_filters, depthwise, rows, vectors, lanes, problem.in_channels if shares_vectors else 1)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -31,15 +32,19 @@ _IN_PLACE_SHARE = 0.5  # of a copy's time, which input that is read in place cos
 
 @dataclass(frozen=True)
 class Choice(ABC):
-    """Every family reads the caller's filter: none packs it."""
-
     problem: Problem
     target: Target
 
     kernel: ClassVar[str]
     spec: ClassVar[None] = None
-    packing: ClassVar[None] = None
-    packed_bytes: ClassVar[int] = 0
+
+    @property
+    def packing(self) -> Hashable | None:
+        return None
+
+    @property
+    def packed_bytes(self) -> int:
+        return 0
 
     @property
     @abstractmethod
@@ -55,8 +60,13 @@ class Choice(ABC):
         return self.cycles / _CLOCK_HZ
 
     @property
+    def scratch_bytes(self) -> int:
+        """Of one thread."""
+        return 0
+
+    @property
     def _thread_slots(self) -> int:
-        return min(self.target.cores, self.tasks)
+        return min(self.target.cores, self.tasks, (MOST_WORKSPACE - LINE_BYTES) // max(self.scratch_bytes, 1))
 
     @cached
     def _fastest(self) -> tuple[float, int]:
@@ -76,7 +86,9 @@ class Choice(ABC):
 
     @property
     def workspace_bytes(self) -> int:
-        return 0
+        if self.scratch_bytes <= STACK_BYTES:
+            return 0
+        return self.threads * self.scratch_bytes + LINE_BYTES  # the caller's memory may start anywhere
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -118,14 +130,8 @@ class Tiled(Choice):
         return self.tiling.tiles * self.tiling.filter_ranges
 
     @property
-    def _thread_slots(self) -> int:
-        return min(super()._thread_slots, (MOST_WORKSPACE - LINE_BYTES) // self.tiling.scratch_bytes)
-
-    @property
-    def workspace_bytes(self) -> int:
-        if self.tiling.scratch_bytes <= STACK_BYTES:
-            return 0
-        return self.threads * self.tiling.scratch_bytes + LINE_BYTES  # the caller's memory may start anywhere
+    def scratch_bytes(self) -> int:
+        return self.tiling.scratch_bytes
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """A built choice: its routines, the records that they read, and the launch."""
 
+import collections
 import ctypes
 import functools
 import itertools
 import timeit
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +13,7 @@ from haloconv._backends import Addresses
 from haloconv._backends.cpu import compiler, records, threads
 from haloconv._backends.cpu.choices import Choice, Plain, Tiled
 from haloconv._backends.cpu.machine import Machine
+from haloconv._backends.cpu.routines import winograd
 from haloconv._backends.cpu.routines.copy import copy
 from haloconv._backends.cpu.routines.epilogue import Finish, epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
@@ -19,8 +22,9 @@ from haloconv._backends.cpu.routines.plain import plain
 from haloconv._backends.cpu.routines.prologue import prologue
 from haloconv._backends.cpu.routines.steps import Steps
 from haloconv._backends.cpu.routines.tiled import tiled
-from haloconv._backends.cpu.tiling import term_step
-from haloconv._core.problem import round_up
+from haloconv._backends.cpu.tiling import Tiling, term_step
+from haloconv._backends.cpu.winograd import Winograd
+from haloconv._core.problem import Problem, round_up
 
 _LONG_SECONDS = 0.1  # shorter work ends before anyone misses a Ctrl-C
 
@@ -28,8 +32,9 @@ _LONG_SECONDS = 0.1  # shorter work ends before anyone misses a Ctrl-C
 class Program:
     """It is immutable: all that a call changes is in that call's job block and workspace."""
 
-    def __init__(self, choice: Choice, entry: int, schedule: Any, owners: tuple[Any, ...]) -> None:
+    def __init__(self, choice: Choice, entry: int, schedule: Any, owners: Any, packer: "Program | None" = None) -> None:
         geometry = records.pack(records.geometry_of(choice.problem))
+        self._packer = packer
         self._memory = (geometry, schedule, owners)  # the routines hold only their addresses
         blank, places = records.blank_job(
             choice.problem, ctypes.addressof(geometry), ctypes.addressof(schedule), choice.tasks
@@ -40,7 +45,8 @@ class Program:
         self._most_threads, self._core_seconds, self._tasks = choice.threads, choice.core_seconds, choice.tasks
 
     def pack(self, weight: int, packed: int, stream: int) -> None:
-        raise TypeError("the CPU back end reads filters in place, so there is nothing to pack")
+        assert self._packer is not None
+        self._packer.run(collections.defaultdict(int, weight=weight, output=packed), stream)
 
     def run(self, addresses: Addresses, stream: int) -> None:
         job = self._new_job()
@@ -79,17 +85,26 @@ def build_plain(choice: Plain) -> Program:
     problem = choice.problem
     steps = (Steps.of(program, problem.operands) for program in (problem.prologue, problem.epilogue))
     entry = compiler.routine(choice.target.machine, plain, problem.input.dtype, problem.weight.dtype, *steps)
-    return Program(choice, entry.address, records.words([choice.task_outputs]), (entry,))
+    return Program(choice, entry.address, records.words([choice.task_outputs]), entry)
 
 
-def build_tiled(choice: Tiled) -> Program:
-    problem, tiling, micro = choice.problem, choice.tiling, choice.tiling.micro
-    machine, routines = replace(choice.target.machine, lanes=micro.lanes), []
+class _Parts:
+    """Makes the routines and tables whose addresses a schedule holds, and keeps them alive."""
 
-    def routine(*generator_and_options: Any) -> int:
-        routines.append(compiler.routine(machine, *generator_and_options))
-        return routines[-1].address
+    def __init__(self, machine: Machine, lanes: int) -> None:
+        self._machine, self._kept = replace(machine, lanes=lanes), list[Any]()
 
+    def routine(self, *generator_and_options: Any) -> int:
+        self._kept.append(made := compiler.routine(self._machine, *generator_and_options))
+        return made.address
+
+    def table(self, values: Iterable[int]) -> int:
+        self._kept.append(made := records.words(values))
+        return ctypes.addressof(made)
+
+
+def _schedule(problem: Problem, tiling: Tiling, parts: _Parts) -> records.Schedule[int]:
+    micro, routine = tiling.micro, parts.routine
     dtype, direct = problem.input.dtype, tiling.writes_directly
     before, finish = (
         Steps.of(problem.prologue, problem.operands),
@@ -97,11 +112,10 @@ def build_tiled(choice: Tiled) -> Program:
     )
     rows, copies = tiling.halo_rows(), [routine(copy, each) for each in finish.steps.dtypes]
     offsets = tiling.term_offsets(), tiling.row_offsets(), tiling.output_offsets(), itertools.chain(*rows)
-    tables = tuple(map(records.words, (copies, *offsets)))
-    copy_operands, term_offsets, row_offsets, output_offsets, halo_rows = map(ctypes.addressof, tables)
+    copy_operands, term_offsets, row_offsets, output_offsets, halo_rows = map(parts.table, (copies, *offsets))
     filters_outermost = problem.weight.size > problem.input.size  # so that the larger array is swept once
     spacing, transposes = term_step(tiling.geometry), tiling.transposes_sums
-    schedule = records.Schedule(
+    return records.Schedule(
         copy_input=routine(copy, dtype),
         copy_weight=routine(copy, problem.weight.dtype),
         copy_sums=routine(copy, "float32") if transposes else 0,
@@ -146,4 +160,45 @@ def build_tiled(choice: Tiled) -> Program:
         epilogue_row_step=tiling.transposed_row_step if transposes else tiling.sums_row_step,
         scratch_bytes=tiling.scratch_bytes,
     )
-    return Program(choice, routine(tiled, micro), records.pack(schedule), (tables, routines))
+
+
+def build_tiled(choice: Tiled) -> Program:
+    parts = _Parts(choice.target.machine, choice.tiling.micro.lanes)
+    schedule = _schedule(choice.problem, choice.tiling, parts)
+    return Program(choice, parts.routine(tiled, choice.tiling.micro), records.pack(schedule), parts)
+
+
+def build_winograd(choice: Winograd) -> Program:
+    layout, packing, micro = choice.layout, choice.packing, choice.layout.tiling.micro
+    parts = _Parts(choice.target.machine, micro.lanes)
+    base = _schedule(choice.problem, layout.tiling, parts)
+    shared = replace(
+        base,
+        term_offsets=parts.table(range(0, layout.terms_at_a_time * records.FLOAT_BYTES, records.FLOAT_BYTES)),
+        row_offsets=parts.table(patch * layout.input_row_step for patch in range(layout.patches)),
+        tile_filters=choice.task_filters,
+        filter_ranges=choice.filter_ranges,
+        filter_range_period=layout.tiling.tiles,
+        tile_period=1,
+        scratch_bytes=layout.scratch_bytes,
+    )
+    schedule = records.WinogradSchedule(
+        **vars(shared),
+        patches=layout.patches,
+        patch_positions=parts.table(layout.patch_positions()),
+        halo_terms=base.term_offsets,
+        halo_positions=base.row_offsets,
+        terms=packing.terms,
+        terms_at_a_time=layout.terms_at_a_time,
+        chunk_filters=layout.tiling.tile_filters,
+        inputs_offset=layout.inputs_offset,
+        input_row_step=layout.input_row_step,
+        input_plane_step=layout.input_plane_step,
+        products_offset=layout.products_offset,
+        product_plane_step=layout.product_plane_step,
+        packed_plane_step=packing.plane_step,
+        packed_strip_step=packing.strip_step,
+        halo_row_step=layout.tiling.halo_step[-2],
+    )
+    packer = Program(choice.packer, parts.routine(winograd.pack, micro), records.pack(schedule), parts)
+    return Program(choice, parts.routine(winograd.winograd, micro), records.pack(schedule), parts, packer)

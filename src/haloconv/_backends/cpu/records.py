@@ -174,6 +174,27 @@ class Schedule(Generic[T]):
     scratch_bytes: T
 
 
+@dataclass(frozen=True)
+class WinogradSchedule(Schedule[T]):
+    """`winograd.py` explains its words. The main loop's tables in the first part are those of the transformed input."""
+
+    patches: T
+    patch_positions: T  # the addresses of tables: each patch's first position; and the tiling's own two, for the halo
+    halo_terms: T
+    halo_positions: T
+    terms: T
+    terms_at_a_time: T
+    chunk_filters: T
+    inputs_offset: T
+    input_row_step: T
+    input_plane_step: T
+    products_offset: T
+    product_plane_step: T
+    packed_plane_step: T
+    packed_strip_step: T
+    halo_row_step: T
+
+
 class _Walk(NamedTuple):
     """An axis, and each array's step along it."""
 

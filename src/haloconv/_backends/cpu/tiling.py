@@ -22,7 +22,7 @@ LINE_BYTES = 64
 STACK_BYTES = 2048  # so little scratch lies on the thread's stack, which saves a small call an allocation
 
 
-def _odd_lines(nbytes: int) -> int:
+def odd_lines(nbytes: int) -> int:
     """Rows that lie an odd number of cache lines apart spread over all of a cache's sets."""
     return (ceil_div(nbytes, LINE_BYTES) | 1) * LINE_BYTES
 
@@ -192,7 +192,7 @@ class Tiling:
             return self.geometry.input_channel_step
         if self.micro.along_filters:
             return FLOAT_BYTES
-        return _odd_lines((self.halo_pixels + self.micro.lanes) * FLOAT_BYTES)  # the last vector overhangs
+        return odd_lines((self.halo_pixels + self.micro.lanes) * FLOAT_BYTES)  # the last vector overhangs
 
     @cached
     def halo_step(self) -> tuple[int, ...]:
@@ -232,7 +232,7 @@ class Tiling:
 
     @property
     def sums_row_step(self) -> int:
-        return _odd_lines((self.columns + self.micro.lanes) * FLOAT_BYTES)
+        return odd_lines((self.columns + self.micro.lanes) * FLOAT_BYTES)
 
     @property
     def panel_offset(self) -> int:
@@ -267,7 +267,7 @@ class Tiling:
 
     @property
     def transposed_row_step(self) -> int:
-        return _odd_lines((self.positions + self.micro.lanes) * FLOAT_BYTES)
+        return odd_lines((self.positions + self.micro.lanes) * FLOAT_BYTES)
 
     @cached
     def scratch_bytes(self) -> int:

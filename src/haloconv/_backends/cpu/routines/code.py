@@ -181,7 +181,7 @@ class Code:
         builder.position_at_end(done)
 
     @contextmanager
-    def loops(self, stops: Sequence[Int], steps: Sequence[Int] | None = None) -> Iterator[list[Int]]:
+    def loops(self, stops: Sequence[Int], steps: Sequence[Int | int] | None = None) -> Iterator[list[Int]]:
         """A nest of loops from zero, the outermost first."""
         with ExitStack() as nest:
             yield [nest.enter_context(self.loop(0, stop, steps[i] if steps else 1)) for i, stop in enumerate(stops)]

@@ -91,6 +91,11 @@ class Floats:
         """Fused wherever the processor can."""
         return self._intrinsic("fmuladd", factor, addend)
 
+    def has_nan(self) -> Int:
+        builder, kind = self.code.builder, ir.IntType(self.lanes)
+        lanes = builder.bitcast(builder.fcmp_unordered("uno", self.value, self.value), kind)
+        return Int(self.code, builder.icmp_unsigned("!=", lanes, kind(0)))
+
     def sqrt(self) -> "Floats":
         return self._intrinsic("sqrt")
 

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -26,7 +27,15 @@ def _product(factors: Sequence[Int]) -> Int:
     return functools.reduce(operator.mul, factors)
 
 
-class _Worker:
+class Task(NamedTuple):
+    group: Int  # as the geometry counts them
+    filter: Filter  # the first
+    filters: Int
+    position: list[Int]
+    extent: list[Int]
+
+
+class Worker:
     """Emits the steps of one thread's work."""
 
     def __init__(self, code: Code, micro: MicroKernel, job_address: Int) -> None:
@@ -118,7 +127,7 @@ class _Worker:
 
         along(0, code.integer(1), masks)
 
-    def load_panel(self, weights: Int, filters: Int, channels: Int, taps: list[Int]) -> None:
+    def load_panel(self, panel: Int, weights: Int, filters: Int, channels: Int, taps: list[Int]) -> None:
         """Evenly spaced terms are one matrix with the filters; otherwise each tap's channels are."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
         at_once = schedule.terms_evenly_spaced.differs(0)
@@ -134,11 +143,11 @@ class _Worker:
             if self.micro.along_filters:
                 term_bytes = self.micro.columns * FLOAT_BYTES
                 with code.loop(0, filters, self.micro.columns) as first:
-                    to = (self.panel + first * filter_bytes + term * term_bytes, terms_apart * term_bytes, FLOAT_BYTES)
+                    to = (panel + first * filter_bytes + term * term_bytes, terms_apart * term_bytes, FLOAT_BYTES)
                     in_strip = (filters - first).min(self.micro.columns)
                     schedule.copy_weight.call(*to, source + first * filter_step, step, filter_step, count, in_strip)
             else:
-                to_rows = (self.panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
+                to_rows = (panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
                 schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
 
     def reduce(self, filter: Filter, filters: Int, position: list[Int], extent: list[Int], output: Int) -> None:
@@ -171,7 +180,7 @@ class _Worker:
             in_input = planes + dot(corner, geometry.input_step)
             weights = self.job.weight + first_weight + dot(first, (geometry.weight_channel_step, *geometry.weight_step))
             with code.when(schedule.filter_in_place.equals(0)):
-                self.load_panel(weights, filters, channels, taps)
+                self.load_panel(self.panel, weights, filters, channels, taps)
             block_index = Int(code, blocks_done.get())
             is_last = functools.reduce(operator.and_, map(operator.ge, map(operator.add, first, block), sizes))
             halo, panel = (
@@ -194,7 +203,7 @@ class _Worker:
             to, copy = self.operands + i * self.schedule.operand_step, self.schedule.copy_operands.word(i)
             copy.call(to, 0, FLOAT_BYTES, address + filter.offset(step, folds), 0, step, 1, filters)
 
-    def perform(self, task: Int) -> None:
+    def locate(self, task: Int) -> Task:
         geometry, schedule = self.geometry, self.schedule
         filter_range = task // schedule.filter_range_period % schedule.filter_ranges
         ranges_in_group = schedule.filters.ceil_div(schedule.tile_filters)
@@ -206,14 +215,18 @@ class _Worker:
             (tile[i] * schedule.tile[i]).min(geometry.out_size[i] - schedule.least_extent[i]) for i in range(AXES)
         ]
         extent = [(geometry.out_size[i] - position[i]).min(schedule.tile[i]) for i in range(AXES)]
-        residual = self.job.residual + filter.offset(geometry.residual_channel_step, geometry.residual_folds)
-        output = self.job.output + filter.offset(geometry.output_channel_step, geometry.output_folds)
-        residual, output = (
-            residual + dot(position, geometry.residual_step),
-            output + dot(position, geometry.output_step),
-        )
-        self.load_operands(filter, filters)
-        self.reduce(filter, filters, position, extent, output)
+        return Task(group, filter, filters, position, extent)
+
+    def output_of(self, task: Task) -> Int:
+        geometry = self.geometry
+        first = task.filter.offset(geometry.output_channel_step, geometry.output_folds)
+        return self.job.output + first + dot(task.position, geometry.output_step)
+
+    def finish(self, task: Task) -> None:
+        """From the sums to the output, unless the main loop has written that."""
+        geometry, schedule, filters, extent = self.geometry, self.schedule, task.filters, task.extent
+        residual = self.job.residual + task.filter.offset(geometry.residual_channel_step, geometry.residual_folds)
+        residual, output = residual + dot(task.position, geometry.residual_step), self.output_of(task)
         transposes = schedule.copy_sums.differs(0)
         sums = transposes.choose(self.halo + schedule.transposed_offset, self.sums)
         with self.code.when(transposes):
@@ -227,7 +240,10 @@ class _Worker:
 def tiled(code: Code, micro: MicroKernel) -> None:
     """routine(job). Each thread that calls it takes the next free slot of the workspace."""
     (job_address,) = code.arguments(1)
-    worker = _Worker(code, micro, job_address)
+    worker = Worker(code, micro, job_address)
     worker.clear_scratch()
-    with each_task(code, job_address, worker.job.tasks) as task:
-        worker.perform(task)
+    with each_task(code, job_address, worker.job.tasks) as number:
+        task = worker.locate(number)
+        worker.load_operands(task.filter, task.filters)
+        worker.reduce(task.filter, task.filters, task.position, task.extent, worker.output_of(task))
+        worker.finish(task)

@@ -1,0 +1,244 @@
+"""Winograd's F(2x2, 3x3): how it cuts a problem up, and what that costs. Pure arithmetic.
+
+A patch is 2x2 outputs, which take 16 multiplications for each channel and filter in place of 36. Its 4x4 pixels and the
+filter's taps are each transformed into 16 numbers, one for each plane. A plane is a matrix product of its own:
+
+    halo --> inputs [plane][patch][term]  x  packed [plane][term][filter]  =  products [plane][patch][filter] --> sums
+
+A term is a channel at one tap in depth. A task transforms its tile's input once, and then takes its filters in chunks.
+The halo and the sums are those of a `Tiling` with one block and one chunk, and so are the routines around them.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from haloconv._backends.cpu.blocking import Block, MicroKernel, along_filters_tile, even_part
+from haloconv._backends.cpu.choices import Choice
+from haloconv._backends.cpu.machine import Machine, Target
+from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
+from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling, odd_lines
+from haloconv._core.caches import cached
+from haloconv._core.folding import digits_of
+from haloconv._core.problem import Problem, ceil_div, round_up
+
+PLANES, TAPS = 16, 9
+_FEWEST_CHANNELS = 16
+_MOST_TERMS = 4096  # so that the smallest tile's scratch is under the limit
+_MOST_SCRATCH_BYTES = 2 * 2**20
+_CHUNK_FILTERS = 64
+_MOST_TERMS_AT_A_TIME = 64  # longer sums round worse
+_TILE_PATCHES = (144, 96, 72, 48, 36, 24, 12, 4, 1)
+_WIDEST_TILES = (8, 16, 32)  # in patches
+
+# As in `choices.py`, a typical core will do. All but the first two are for one vector.
+_TASK_CYCLES = 1500
+_ROW_CYCLES = 100  # of the halo, or of the output
+_FMA_CYCLES = 0.65
+_DIRECT_FMA_CYCLES = 0.8  # of the tiled family
+_FILTER_CYCLES = 6  # the wait for the packed filter, which each tile reads anew
+_COPY_CYCLES = 8
+_TRANSFORM_CYCLES = 40
+_PACK_CYCLES = 400
+_SPILL_SHARE = 0.1  # of a task's time, which is lost for each L2 cache that its scratch fills
+
+
+class Packing(NamedTuple):
+    """[group][strip of filters], each the planes and then the filter as it is, for sums that are not finite."""
+
+    groups: int
+    filters: int
+    channels: int
+    terms: int
+    columns: int
+
+    @property
+    def strips(self) -> int:
+        return self.groups * ceil_div(self.filters, self.columns)
+
+    @property
+    def plane_step(self) -> int:
+        return odd_lines(self.terms * self.columns * FLOAT_BYTES)
+
+    @property
+    def strip_step(self) -> int:
+        return (PLANES + TAPS) * self.plane_step
+
+    @property
+    def nbytes(self) -> int:
+        """The first word says where the strips start, which was a whole line when they were written."""
+        return 2 * LINE_BYTES + self.strips * self.strip_step
+
+
+def _terms(geometry: Geometry[int]) -> int:
+    return geometry.channels * math.prod(geometry.taps) // TAPS
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Scratch is `the tiling's | inputs | products`."""
+
+    tiling: Tiling
+
+    @cached
+    def patches(self) -> int:
+        return math.prod(self.tiling.tile) // 4
+
+    @property
+    def terms_at_a_time(self) -> int:
+        return even_part(_terms(self.tiling.geometry), _MOST_TERMS_AT_A_TIME)
+
+    @property
+    def inputs_offset(self) -> int:
+        return round_up(self.tiling.scratch_bytes, LINE_BYTES)
+
+    @property
+    def input_row_step(self) -> int:
+        """The last vector of channels overhangs."""
+        geometry = self.tiling.geometry
+        return odd_lines((_terms(geometry) + -geometry.channels % self.tiling.micro.lanes) * FLOAT_BYTES)
+
+    @property
+    def input_plane_step(self) -> int:
+        return odd_lines(self.patches * self.input_row_step)
+
+    @property
+    def products_offset(self) -> int:
+        return self.inputs_offset + PLANES * self.input_plane_step
+
+    @property
+    def product_plane_step(self) -> int:
+        return odd_lines(round_up(self.patches, self.tiling.micro.rows) * self.tiling.sums_row_step)
+
+    @cached
+    def scratch_bytes(self) -> int:
+        return self.products_offset + PLANES * self.product_plane_step
+
+    def patch_positions(self) -> Iterator[int]:
+        *images, height, width = self.tiling.tile
+        corners = itertools.product(range(0, math.prod(images) * height, 2), range(0, width, 2))
+        return (row * width + column for row, column in corners)
+
+
+@dataclass(frozen=True)
+class Packer(Choice):
+    """The work of packing, a strip for each task."""
+
+    format: Packing
+
+    @property
+    def tasks(self) -> int:
+        return self.format.strips
+
+    @property
+    def cycles(self) -> float:
+        return self.tasks * self.format.terms * self.format.columns / self.target.machine.lanes * _PACK_CYCLES
+
+
+@dataclass(frozen=True)
+class Winograd(Choice):
+    layout: Layout
+    task_filters: int
+
+    kernel: ClassVar[str] = "winograd"
+
+    @cached
+    def packing(self) -> Packing:
+        geometry, columns = self.layout.tiling.geometry, self.layout.tiling.micro.columns
+        return Packing(geometry.groups, geometry.filters, geometry.channels, _terms(geometry), columns)
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.packing.nbytes
+
+    @cached
+    def packer(self) -> Packer:
+        return Packer(self.problem, self.target, self.packing)
+
+    @property
+    def filter_ranges(self) -> int:
+        return self.packing.groups * ceil_div(self.packing.filters, self.task_filters)
+
+    @cached
+    def tasks(self) -> int:
+        return self.layout.tiling.tiles * self.filter_ranges
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.layout.scratch_bytes
+
+    @cached
+    def cycles(self) -> float:
+        layout, tiling, terms = self.layout, self.layout.tiling, self.packing.terms
+        lanes, rows = tiling.micro.lanes, round_up(layout.patches, tiling.micro.rows)
+        vectors = ceil_div(min(self.task_filters, tiling.filters), lanes)
+        lines = (tiling.halo_pixels + tiling.positions * vectors / 4) / tiling.tile[-1]
+        copied = tiling.halo_pixels * ceil_div(tiling.halo_channels, lanes) + tiling.positions * vectors
+        transformed = layout.patches * (ceil_div(terms, lanes) + vectors)
+        task = PLANES * terms * vectors * (rows * _FMA_CYCLES + _FILTER_CYCLES)
+        task += _TASK_CYCLES + lines * _ROW_CYCLES + copied * _COPY_CYCLES + transformed * _TRANSFORM_CYCLES
+        return self.tasks * task * (1 + _SPILL_SHARE * layout.scratch_bytes / self.target.machine.l2_bytes)
+
+    @property
+    def seconds(self) -> float:
+        return super().seconds + self.packer.seconds
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"positions": list(self.layout.tiling.tile), "filters": self.task_filters}
+
+    def explain(self) -> dict[str, str]:
+        micro, tile = self.layout.tiling.micro, self.layout.tiling.tile
+        box = "x".join(map(str, itertools.dropwhile(lambda size: size == 1, tile)))
+        return {
+            "tile": f"{box} positions by {self.task_filters} filters, in patches of 2x2",
+            "vectors": f"{micro.rows} patches by {micro.columns} filters in registers",
+            "split": self._split(),
+            "filter": "packed as Winograd's 16 planes, and as it is",
+        }
+
+
+def why_not(problem: Problem) -> str | None:
+    if [(axis.taps, axis.stride, axis.dilation) for axis in problem.axes[-2:]] != [(3, 1, 1)] * 2:
+        return "its last two axes have 3 taps, with no stride or dilation"
+    if min(problem.in_channels, digits_of(problem)[0].base) < _FEWEST_CHANNELS or not problem.multiplies:
+        return f"it is for groups with at least {_FEWEST_CHANNELS} input and output channels"
+    if problem.terms > _MOST_TERMS * TAPS:
+        return f"it takes at most {_MOST_TERMS} input channels, counting each tap in depth"
+    return None
+
+
+def _layouts(problem: Problem, machine: Machine) -> list[Layout]:
+    geometry, (rows, vectors) = geometry_of(problem), along_filters_tile(machine)
+    micro = MicroKernel(True, False, rows, min(vectors, ceil_div(geometry.filters, machine.lanes)), machine.lanes, 1)
+    chunk = min(_CHUNK_FILTERS // micro.columns * micro.columns, round_up(geometry.filters, micro.columns))
+    *outer, height, width = geometry.out_size
+    tiles: dict[tuple[int, ...], None] = {}
+    for patches, widest in itertools.product(_TILE_PATCHES, _WIDEST_TILES):
+        tile = [even_part(ceil_div(width, 2), min(patches, widest))]
+        for size in ceil_div(height, 2), *reversed(outer):
+            tile.insert(0, even_part(size, patches // math.prod(tile)))
+        tiles[*tile[:-2], 2 * tile[-2], 2 * tile[-1]] = None
+    block = Block(geometry.channels, geometry.taps)
+    layouts = (Layout(Tiling(geometry, micro, block, True, False, None, tile, chunk)) for tile in tiles)
+    return [layout for layout in layouts if layout.scratch_bytes <= _MOST_SCRATCH_BYTES]
+
+
+def candidates(problem: Problem, target: Target) -> list[Winograd]:
+    """Filters are shared out only where tiles are too few for the threads."""
+    found = []
+    for layout in _layouts(problem, target.machine):
+        tiling = layout.tiling
+        ranges = {1, ceil_div(target.cores, tiling.tiles * tiling.groups), min(2, target.cores)}
+        counts = {round_up(ceil_div(tiling.filters, count), tiling.tile_filters) for count in ranges}
+        found += [Winograd(problem, target, layout, count) for count in sorted(counts)]
+    return found
+
+
+def pays(problem: Problem, machine: Machine) -> bool:
+    """On one thread, with its packing."""
+    best = min(candidates(problem, Target(machine, 1)), key=lambda choice: choice.cycles)
+    direct = problem.output.size * problem.terms / machine.lanes * _DIRECT_FMA_CYCLES
+    return best.cycles + best.packer.cycles < direct

@@ -1,0 +1,114 @@
+"""What the conformance suite does not ask of the Winograd family."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from cases import FIRST, LAST, Case
+from runners import Cpu
+
+import haloconv
+from haloconv._backends.cpu import compiler
+from haloconv._planning import planner
+
+LARGE = Case(channels=64, filters=64, sizes=(56, 56), padding=1)
+
+
+def normal(*shapes):
+    generator = np.random.default_rng(0)
+    return [generator.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def run(kernel, x, w):
+    return haloconv.plan(x, w, padding=1, kernel=kernel)(x, w)
+
+
+def usual(case, cores=1):
+    runner = Cpu()
+    return planner.choose(runner.backend, case.problem, dataclasses.replace(runner.target, cores=cores)).kernel
+
+
+@pytest.mark.parametrize(
+    ("changes", "kernel"),
+    [
+        ({}, "winograd"),
+        ({"sizes": (8, 28, 28), "taps": (3, 3, 3)}, "winograd"),
+        ({"operation": "transposed"}, "winograd"),
+        ({"channels": 15}, "tiled"),
+        ({"filters": 15}, "tiled"),
+        ({"stride": 2}, "tiled"),
+        ({"channels": 512, "filters": 512, "sizes": (4, 4)}, "tiled"),
+    ],
+)
+def test_where_it_is_the_default(changes, kernel):
+    assert usual(dataclasses.replace(LARGE, **changes)) == kernel
+
+
+def test_the_family_does_not_follow_the_cores():
+    for side in range(3, 20):
+        case = dataclasses.replace(LARGE, channels=256, filters=256, sizes=(side, side))
+        assert usual(case, 1) == usual(case, 2) == usual(case, 64)
+
+
+@pytest.mark.parametrize("order", [FIRST, LAST])
+def test_every_tile_gives_the_same_bits(order):
+    runner, results = Cpu(), set()
+    runner.target = dataclasses.replace(runner.target, cores=2)
+    case = Case(batch=3, channels=70, filters=136, sizes=(13, 37), padding=1, input=order)
+    choices = runner.choices(case, "winograd")
+    for choice in choices:
+        arrays = case.arrays("floats")
+        runner.run(choice, arrays)
+        results.add(arrays["output"].array.tobytes())
+    assert len(choices) > 10 and len(results) == 1
+
+
+def test_new_sizes_compile_nothing():
+    runner, loaded = Cpu(), set()
+    for batch, sizes in (1, (9, 9)), (3, (2, 70)), (2, (40, 7)):
+        case = Case(batch=batch, channels=16, filters=24, sizes=sizes, padding=1)
+        runner.check(case, runner.choices(case, "winograd")[0])
+        loaded.add(len(compiler._loaded.entries))
+    assert len(loaded) == 1
+
+
+def test_batch_invariance_keeps_to_one_family():
+    x, w = normal((24, 256, 4, 4), (256, 256, 3, 3))
+    assert "winograd" in haloconv.plan(x, w, padding=1).explain()
+    whole, first = (haloconv.conv2d(part, w, padding=1, batch_invariant=True) for part in (x, x[:1]))
+    assert np.array_equal(whole[:1], first)
+
+
+@pytest.mark.parametrize("where", ["input", "filter"])
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_what_is_not_finite_comes_out_as_in_a_direct_sum(where, value):
+    x, w = normal((2, 20, 9, 10), (24, 20, 3, 3))
+    clean = run("winograd", x, w)
+    (x if where == "input" else w)[1, 3, 2, 1] = value
+    actual, expected = run("winograd", x, w), run("tiled", x, w)
+    finite = np.isfinite(expected)
+    assert not finite.all() and np.array_equal(actual[finite], clean[finite])
+    assert np.array_equal(actual[~finite], expected[~finite], equal_nan=True)
+
+
+def test_transforms_that_overflow():
+    x, w = np.full((1, 16, 6, 6), 3e38, np.float32), np.full((16, 16, 3, 3), 2**-10, np.float32)
+    np.testing.assert_allclose(run("winograd", x, w)[:, :, 1:-1, 1:-1], 3e38 * 144 / 1024, rtol=1e-5)
+
+
+def test_a_packed_filter_serves_sizes_at_which_it_would_not_be_packed():
+    x, small, w = normal((1, 256, 28, 28), (1, 256, 2, 2), (256, 256, 3, 3))
+    packed = haloconv.plan(x, w, padding=1).pack(w)
+    assert "tiled" in haloconv.plan(small, w, padding=1).explain()
+    assert np.array_equal(haloconv.conv2d(small, packed, padding=1), run("winograd", small, w))
+
+
+@pytest.mark.parametrize("channels", [16, 64, 128, 512])
+@pytest.mark.parametrize("data", ["normal", "positive", "after_relu"])
+def test_the_worst_error_is_within_twice_pytorchs(channels, data):
+    x, w = map(torch.from_numpy, normal((1, channels, 28, 28), (64, channels, 3, 3)))
+    x, w = {"normal": (x, w), "positive": (x.abs(), w.abs()), "after_relu": (x.relu(), w)}[data]
+    exact = torch.conv2d(x.double(), w.double(), padding=1)
+    ours, theirs = ((y - exact).abs().max() for y in (run("winograd", x, w), torch.conv2d(x, w, padding=1)))
+    assert ours <= 2 * theirs
