@@ -73,7 +73,7 @@ def test_bench_prints_and_saves(run):
     rows = list(csv.DictReader(Path("r.csv").read_text().splitlines()))
     assert document["format_version"] == 1 and {row["format_version"] for row in rows} == {"1"}
     assert [row["contender"] for row in rows[:6]] == ["haloconv", "oneDNN", "im2col", "ONNX Runtime", "ncnn", "plain"]
-    assert "over the fastest of oneDNN, im2col, ONNX Runtime, ncnn on" in " ".join(out.split())
+    assert "over the fastest of oneDNN, im2col, ONNX Runtime, ncnn, GEMM on" in " ".join(out.split())
     ours, *peers, _ = (contender["time_us"] for contender in document["layers"][0]["contenders"])
     assert document["layers"][0]["speedup"] == pytest.approx(min(peers) / ours, rel=1e-4)
     assert f"{document['summary'][0]['speedup']:.2f}x" in out.splitlines()[-1] + out.splitlines()[-2]

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.metadata
+import inspect
 import tomllib
 from pathlib import Path
 
@@ -94,7 +95,8 @@ def test_autocast(device, prepare, fused):
         eager = model(latent)
         ours = compiled(prepare(model))(latent)
     assert ours.dtype == eager.dtype and (ours - exact).norm() < 1.5 * (eager - exact).norm()
-    assert {call.dtype for call in fused} == {torch.bfloat16} and sum(call.gathers for call in fused) == 12
+    widens = "upscale_dtype" in inspect.getsource(type(model).forward)  # older diffusers casts to float32 midway
+    assert {call.dtype for call in fused} == {torch.bfloat16} and sum(call.gathers for call in fused) == 12 - 2 * widens
 
 
 @each_device

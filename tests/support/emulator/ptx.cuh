@@ -50,6 +50,8 @@ void call(void (*kernel)(Params), const void* parameter) {
 
 }  // namespace emulator
 
+constexpr int COMPILER_VERSION = 13;
+
 // ---- Threads and blocks.
 
 DEVICE int thread_index() { return emulator::position.thread; }

@@ -11,6 +11,8 @@
 #define KERNEL(threads, resident_blocks) extern "C" __global__ void __launch_bounds__(threads, resident_blocks)
 #define GRID_CONSTANT __grid_constant__
 
+constexpr int COMPILER_VERSION = __CUDACC_VER_MAJOR__;
+
 // ---- Threads and blocks. Grids and blocks have one dimension.
 
 DEVICE int thread_index() { return threadIdx.x; }

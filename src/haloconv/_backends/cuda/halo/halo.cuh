@@ -94,9 +94,10 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Segme
     used_halo = 0;
   };
   // A first wgmma needs no zeros. But without them the last tile's accumulators hold their registers while threads
-  // store it.
+  // store it, and NVRTC 12 makes each wgmma wait for the one before.
+  constexpr bool NEEDS_ZEROS = !(STEPS_OVERLAP && Config::TMA_STORE) || COMPILER_VERSION < 13;
 #pragma unroll
-  for (int i = 0; !(STEPS_OVERLAP && Config::TMA_STORE) && i < ACCUMULATORS; i++) acc_at(acc, i) = 0;
+  for (int i = 0; NEEDS_ZEROS && i < ACCUMULATORS; i++) acc_at(acc, i) = 0;
 #pragma unroll 1
   for (int chunk = segment.first_chunk; chunk < segment.end_chunk; chunk++, halos.advance()) {
     if (chunk == lesser(segment.first_chunk + 1, segment.end_chunk - 1)) meanwhile();
