@@ -17,7 +17,8 @@ ROUNDS = 9
 def measure(input: torch.Tensor, weight: torch.Tensor) -> list[float]:
     """GFLOP/s of haloconv, of PyTorch and at one core's peak. They take turns, as a shared machine's speed drifts."""
     flops = 2 * input[0, 0].numel() * weight.numel()
-    calls = [functools.partial(conv, input, weight, padding=1) for conv in (haloconv.conv2d, torch.conv2d)]
+    ours = haloconv.plan(input, weight, padding=1, kernel="tiled")  # Winograd would not make all the multiplications
+    calls = [functools.partial(ours, input, weight), functools.partial(torch.conv2d, input, weight, padding=1)]
     rounds = [
         [*(flops / timeit.timeit(call, number=1) for call in calls), program.peak_flops_per_second(host().machine, 1)]
         for _ in range(1 + ROUNDS)
