@@ -108,7 +108,7 @@ def test_freezing_packs_a_filter_once(device, how, monkeypatch, fused):
         for _ in range(2):
             assert_close(run(x).contiguous(), model(x), 2e-2)
     assert {call.is_frozen for call in fused} == {how != "not"}
-    assert packings == [how == "not" and device == "cuda"] * 2  # the CPU reads every filter in place
+    assert packings == [how == "not"] * 2
 
 
 @pytest.mark.gpu
