@@ -46,7 +46,8 @@ def families_of(backend: Backend, given: Problem, problem: Problem, target: Any,
     single = backend.restated(given.with_batch(1), target)
     if not backend.MOST_SPECS:
         return (cast(WithoutSpecs, backend).usual_family(single, target),)
-    return (min(families, key=lambda name: shortlist(backend, _bare(single), target, (name,))[1]),)
+    bare = _bare(single)
+    return (min(families, key=lambda name: shortlist(backend, bare, target, (name,))[1]),)
 
 
 def _searched(backend: Backend, problem: Problem, target: Any, families: Iterable[str], search: Search) -> list[Choice]:

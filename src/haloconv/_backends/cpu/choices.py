@@ -1,6 +1,5 @@
 """The ways to run a problem, and what each costs. Nothing here compiles or looks at the host."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
@@ -192,8 +191,7 @@ class Tiled(Choice):
         return self.tasks * task * (1 + _FULL_L2_SHARE * tiling.scratch_bytes / self.target.machine.l2_bytes)
 
     def explain(self) -> dict[str, str]:
-        tiling, micro = self.tiling, self.tiling.micro
-        box = "x".join(map(str, itertools.dropwhile(lambda size: size == 1, tiling.tile))) or "1"
+        tiling, micro, box = self.tiling, self.tiling.micro, self.tiling.box_text
         rows, lanes = ("positions", "filters") if micro.along_filters else ("filters", "positions")
         return {
             "tile": f"{box} positions by {tiling.tile_filters} filters, {tiling.block.terms} terms at a time",

@@ -102,6 +102,10 @@ class Tiling:
         return math.prod(map(ceil_div, self.geometry.out_size, self.tile))
 
     @property
+    def box_text(self) -> str:
+        return "x".join(map(str, itertools.dropwhile(lambda size: size == 1, self.tile))) or "1"
+
+    @property
     def filter_ranges(self) -> int:
         return self.groups * ceil_div(self.filters, self.tile_filters)
 

@@ -9,6 +9,7 @@ A term is a channel at one tap in depth. A task transforms its tile's input once
 The halo and the sums are those of a `Tiling` with one block and one chunk, and so are the routines around them.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -190,8 +191,7 @@ class Winograd(Choice):
         return {"positions": list(self.layout.tiling.tile), "filters": self.task_filters}
 
     def explain(self) -> dict[str, str]:
-        micro, tile = self.layout.tiling.micro, self.layout.tiling.tile
-        box = "x".join(map(str, itertools.dropwhile(lambda size: size == 1, tile)))
+        micro, box = self.layout.tiling.micro, self.layout.tiling.box_text
         return {
             "tile": f"{box} positions by {self.task_filters} filters, in patches of 2x2",
             "vectors": f"{micro.rows} patches by {micro.columns} filters in registers",
@@ -210,6 +210,7 @@ def why_not(problem: Problem) -> str | None:
     return None
 
 
+@functools.lru_cache(maxsize=1)  # `pays` and then the planner ask for the same problem
 def _layouts(problem: Problem, machine: Machine) -> list[Layout]:
     geometry, (rows, vectors) = geometry_of(problem), along_filters_tile(machine)
     micro = MicroKernel(True, False, rows, min(vectors, ceil_div(geometry.filters, machine.lanes)), machine.lanes, 1)

@@ -150,9 +150,10 @@ class Worker:
                 to_rows = (panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
                 schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
 
-    def reduce(self, filter: Filter, filters: Int, position: list[Int], extent: list[Int], output: Int) -> None:
+    def reduce(self, task: Task) -> None:
         """Fills the sums block by block, or with the last block the output."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
+        (_, filter, filters, position, extent), output = task, self.output_of(task)
         by_lines = schedule.by_lines.differs(0)
         positions = by_lines.choose(extent[-1], dot([size - 1 for size in extent], schedule.position_step) + 1)
         shape = (positions, filters) if self.micro.along_filters else (filters, positions)
@@ -196,12 +197,12 @@ class Worker:
                 )
             blocks_done.set((block_index + 1).value)
 
-    def load_operands(self, filter: Filter, filters: Int) -> None:
+    def load_operands(self, task: Task) -> None:
         """The epilogue's, for the task's filters."""
         with self.code.loop(0, self.geometry.operands) as i:
             address, _, step, *folds = channel_operand(self.job.epilogue, i)
             to, copy = self.operands + i * self.schedule.operand_step, self.schedule.copy_operands.word(i)
-            copy.call(to, 0, FLOAT_BYTES, address + filter.offset(step, folds), 0, step, 1, filters)
+            copy.call(to, 0, FLOAT_BYTES, address + task.filter.offset(step, folds), 0, step, 1, task.filters)
 
     def locate(self, task: Int) -> Task:
         geometry, schedule = self.geometry, self.schedule
@@ -244,6 +245,6 @@ def tiled(code: Code, micro: MicroKernel) -> None:
     worker.clear_scratch()
     with each_task(code, job_address, worker.job.tasks) as number:
         task = worker.locate(number)
-        worker.load_operands(task.filter, task.filters)
-        worker.reduce(task.filter, task.filters, task.position, task.extent, worker.output_of(task))
+        worker.load_operands(task)
+        worker.reduce(task)
         worker.finish(task)

@@ -160,7 +160,7 @@ def winograd(code: Code, micro: MicroKernel) -> None:
             return_if_stopped(code, job_address)
             filter = task.filter._replace(first=task.filter.first + first)
             chunk = task._replace(filter=filter, filters=(task.filters - first).min(chunk_filters))
-            worker.load_operands(chunk.filter, chunk.filters)
+            worker.load_operands(chunk)
             worker.multiply(chunk, strips)
             worker.add_up(chunk, strips)
             worker.finish(chunk)
