@@ -20,7 +20,7 @@ import timings
 from scipy.optimize import least_squares
 
 from haloconv._backends.cuda import direct, fma, warp
-from haloconv._backends.cuda.gradient import copies, parts, sliding, staged
+from haloconv._backends.cuda.gradient import copies, parts, planar, sliding, staged
 from haloconv._backends.cuda.halo import cost as halo_cost
 from haloconv._backends.cuda.halo.spec import HaloSpec
 
@@ -30,6 +30,7 @@ MODELS = {  # the kind of spec, and the modules that have its constants
     "direct": (direct.DirectSpec, [direct.cost]),
     "fma": (fma.FmaSpec, [fma]),
     "gradient": (staged.StagedSpec, [staged, parts, copies]),  # these two last, as they build on others
+    "planar": (planar.PlanarSpec, [planar]),
     "sliding": (sliding.SlidingSpec, [sliding]),
 }
 LEVEL = 0.6  # the share of a problem's common error that is forgiven, as it does not change the order

@@ -19,7 +19,7 @@ from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import Alignment
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.direct.window import DirectConfig
-from haloconv._backends.cuda.gradient import copies, sliding, staged
+from haloconv._backends.cuda.gradient import copies, planar, sliding, staged
 from haloconv._backends.cuda.gradient.stages import GradientConfig
 from haloconv._backends.cuda.halo.layout import HaloConfig
 from haloconv._backends.cuda.halo.spec import HaloChoice, HaloSpec
@@ -52,7 +52,9 @@ def problem_of(case: Case, mode: str, fused: bool) -> Problem:
 def key_of(choice: Any) -> str:
     binding = choice.grid.shared_tiles > 0 if isinstance(choice, HaloChoice) else None
     binding = (choice.parts.count, choice.spec.copies) if isinstance(choice, staged.StagedChoice) else binding
-    binding = (choice.parts.count, False) if isinstance(choice, sliding.SlidingChoice) else binding
+    binding = (
+        (choice.parts.count, False) if isinstance(choice, sliding.SlidingChoice | planar.PlanarChoice) else binding
+    )
     return json.dumps([choice.kernel, choice.spec.config, choice.spec.alignment, binding])
 
 
@@ -65,6 +67,8 @@ def _choice(problem: Problem, target: Target, specs: dict[Any, Any], kernel: str
         layer = layer_of(copies.on_copies(problem) if copied else problem)
         if kernel == "direct":
             spec = sliding.SlidingSpec(kernel, geometry.as_2d(layer), target, DirectConfig(*config), needs, count > 1)
+        elif kernel == "wgmma" and planar.applies(problem):
+            spec = planar.PlanarSpec(kernel, layer, target, planar.PlanarConfig(*config), needs, count > 1)
         else:
             spec = staged.StagedSpec(kernel, layer, target, GradientConfig(*config), needs, count > 1, copied)
     elif kernel in ("wgmma", "mma"):

@@ -84,17 +84,23 @@ struct ProductLane {
   u64 a, b;
   bool add;
   float* d;
+  const u32* fragment;  // in the place of `a`, if not null
 };
 
 struct Product {
   ProductLane common;
   float* accumulators[WARPGROUP];
+  const u32* fragments[WARPGROUP];
 
   void finish() const {
     static float a[64][MOST_DEPTH], b[MOST_DEPTH][MOST_COLUMNS];
     const Descriptor from_a(common.a), from_b(common.b);
     const int half = per_chunk(common.type), columns = common.columns;
-    if (common.transpose_a) {
+    if (common.fragment) {
+      for (int i = 0; i < WARPGROUP; i++)
+        for (int w = 0; w < 4; w++)
+          widen<4>(common.type, fragments[i] + w, &a[i / WARP * 16 + i % WARP / 4 + w % 2 * 8][w / 2 * half + i % 4]);
+    } else if (common.transpose_a) {
       for (int k = 0; k < 2 * half; k++)
         for (int chunk = 0; chunk < 8; chunk++)
           widen<16>(common.type, from_a.mn_major(chunk, k), &a[8 * chunk][k], MOST_DEPTH);
@@ -200,16 +206,17 @@ void wgmma_fence() {
   meet_all(WARPGROUP, "wgmma_fence", nullptr, [](void* const*) { this_warpgroup().fenced = true; });
 }
 
-void wgmma(Element type, bool transpose_a, bool transpose_b, int columns, float* d, u64 a, u64 b, bool add) {
+void wgmma(Element type, bool transpose_a, bool transpose_b, int columns, float* d, u64 a, u64 b, bool add,
+           const u32* fragment) {
   if (!this_warpgroup().fenced) fail("wgmma before any wgmma_fence");
-  ProductLane mine = {type, transpose_a, transpose_b, columns, a, b, add, d};
+  ProductLane mine = {type, transpose_a, transpose_b, columns, a, b, add, d, fragment};
   meet_all(WARPGROUP, "wgmma", &mine, [](void* const* lanes) {
     Product product = {*static_cast<ProductLane*>(lanes[0])};
     for (int i = 0; i < WARPGROUP; i++) {
       const ProductLane& lane = *static_cast<ProductLane*>(lanes[i]);
       if (lane.a != product.common.a || lane.b != product.common.b || lane.add != product.common.add)
         fail("threads 0 and %d of a warpgroup give wgmma different operands", i);
-      product.accumulators[i] = lane.d;
+      product.accumulators[i] = lane.d, product.fragments[i] = lane.fragment;
     }
     this_warpgroup().products.add(product);
   });

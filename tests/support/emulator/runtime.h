@@ -63,7 +63,8 @@ void load_matrices(u32* words, u32 row, int count, bool transpose, bool every_ro
 void store_matrices(u32 row, u32* words, bool transpose);
 void mma(Element type, float* d, const u32* a, const u32* b);
 void wgmma_fence();
-void wgmma(Element type, bool transpose_a, bool transpose_b, int columns, float* d, u64 a, u64 b, bool add);
+void wgmma(Element type, bool transpose_a, bool transpose_b, int columns, float* d, u64 a, u64 b, bool add,
+           const u32* fragment = nullptr);
 void wgmma_commit();
 void wgmma_wait(int pending_groups);
 

@@ -50,12 +50,14 @@ def stub(file: str, config: Config, macros: str = "", preamble: str = "") -> str
 
 def wgmma_macros(columns: int) -> str:
     count = columns // 2
-    registers = ", ".join(f"%{3 + i}" for i in range(count))
+    names = [f"%{3 + i}" for i in range(count + 4)]
+    registers, inputs = ", ".join(names[:count]), ", ".join(names[count:])
     operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     return (
         f'#define WGMMA_SHAPE "m64n{columns}"\n'
         f'#define WGMMA_REGISTERS "{registers}"\n'
         f"#define WGMMA_OPERANDS {operands}\n"
+        f'#define WGMMA_INPUTS "{inputs}"\n'
     )
 
 

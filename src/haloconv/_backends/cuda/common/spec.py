@@ -122,10 +122,14 @@ class CudaChoice(ABC, Generic[Spec]):
     def maps(self) -> tuple[Any, ...]:
         return ()
 
+    @property
+    def pointers(self) -> tuple[str, ...]:
+        return params.problem_pointers(self.problem)
+
     @cached
     def launch(self) -> Launch:
-        spec, large, pointers = self.spec, self.is_large, params.problem_pointers(self.problem)
-        return Launch(spec.entry, spec.source(large), *self.shape, pointers, self.values(large), self.maps)
+        spec, large = self.spec, self.is_large
+        return Launch(spec.entry, spec.source(large), *self.shape, self.pointers, self.values(large), self.maps)
 
     @property
     def packing(self) -> Packing | None:

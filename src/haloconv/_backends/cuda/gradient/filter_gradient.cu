@@ -45,8 +45,8 @@ struct Work {
     input_chunk = params.channel_tiles.peel(part) * INPUT_CHUNKS;
     filter_chunk = params.filter_tiles.peel(part) * GRADIENT_CHUNKS;
     group = params.groups.peel(part);
-    const Index each = Index(params.pieces) / Index(params.parts), over = Index(params.pieces) % Index(params.parts);
-    first_piece = part * each + lesser(part, over), end_piece = first_piece + each + (part < over);
+    first_piece = share_start(params.pieces, params.parts, part);
+    end_piece = share_start(params.pieces, params.parts, part + 1);
   }
 };
 

@@ -11,6 +11,10 @@ constexpr int count_filter_taps(int axis = 0) {
 }
 constexpr int ALL_FILTER_TAPS = count_filter_taps();
 
+DEVICE Index share_start(Index pieces, Index parts, Index part) {
+  return part * (pieces / parts) + lesser(part, pieces % parts);
+}
+
 struct GradientParts {
   Divisor channels;  // of one group
   i64 filters;       // of all groups

@@ -292,7 +292,7 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
     if kernel == "wgmma" and not target.rates.wgmma_rate:
         return f"wgmma needs a Hopper GPU, not {target.arch}"
     if kernel == "wgmma" and problem.input.dtype == "float32":
-        return "wgmma transposes only 16-bit matrices"
+        return "wgmma transposes only 16-bit matrices, so it takes float32 only as TF32 and channels-first"
     if operand_type(problem)[1] > 1:
         return "it multiplies float32 only as TF32"
     if max(axis.stride for axis in problem.axes) > MOST_STRIDE:

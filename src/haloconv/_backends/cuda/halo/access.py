@@ -23,7 +23,7 @@ TMA, REWRITING, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
     "registers",
 )
 # The driver's limits on a tensor map.
-_TMA_BOX = 256  # the longest side of what one copy moves
+TMA_BOX = 256  # the longest side of what one copy moves
 _TMA_STEP = 8  # from one pixel that it takes to the next
 
 
@@ -153,10 +153,10 @@ class Access:
         layer, (y, x), (rows, columns), shape = self.layer, self.axes, tiling.halo, tiling.shape
         by_tma = self._tma_loads and (shape.piece_rows != FLAT or self._slab_multiple(shape) > 1)
         if not (self.along_channels or self.pixel_major):
-            return [TRANSPOSING] * (by_tma and max(tiling.raw_box) <= _TMA_BOX) + [REGISTERS]
+            return [TRANSPOSING] * (by_tma and max(tiling.raw_box) <= TMA_BOX) + [REGISTERS]
         whole_units = self.input_run == self.unit_channels and layer.input.dtype == self.operand and not layer.prologue
         by_threads = ASYNC if self.target.capability >= 80 and (whole_units or self.pixel_major) else REGISTERS
-        if by_tma and self._is_ready(layer.input.dtype, True) and max(rows * y.stride, columns * x.stride) <= _TMA_BOX:
+        if by_tma and self._is_ready(layer.input.dtype, True) and max(rows * y.stride, columns * x.stride) <= TMA_BOX:
             if not (layer.prologue or self.mends):
                 return [TMA, by_threads]
             if x.stride == y.stride == 1:
