@@ -53,7 +53,8 @@ def worth_timing(
         sizes = dict(zip("dhw"[-case.rank :], probe.input.shape[2:], strict=True))
         other = replace(case, n=probe.batch, **sizes)
         resized = cuda.restated(timings.problem_of(other, mode, fused), target)
-        if layer_of(resized) == layer and (choices := _bound(listed, resized))[0].seconds < LONGEST_SECONDS:
+        choices = _bound(listed, resized) if layer_of(resized) == layer else []
+        if choices and choices[0].seconds < LONGEST_SECONDS:
             yield other, choices[:LISTED]
 
 

@@ -94,7 +94,7 @@ def _rows(module: GraphModule) -> Iterator[_Row]:
     for fusion in outline.fusions:
         node = fusion.node
         links = (each for each in fusion.before + fusion.after if not isinstance(outline.steps[each], Copy))
-        absorbed = ", ".join(map(label_of, links))
+        absorbed = "batch_norm's statistics" if node in outline.batch_norms else ", ".join(map(label_of, links))
         rows[node] = _Row(_name(node), _kernel(expected.get(node)), absorbed, "; ".join(fusion.ends))
     return _walk(module, rows, transformed=False)
 

@@ -20,7 +20,7 @@ from haloconv.torch import _frozen
 
 
 class GroupNorm(NamedTuple):
-    groups: int
+    groups: int | None  # None for BatchNorm: in the place of a scale and shift, [1, C] means and variances of the batch
     weight: Any  # [C] or None, of any floating dtype that a convolution takes, as is bias
     bias: Any
     eps: float
@@ -41,7 +41,7 @@ def _gatherer(ordinal: int, *image: Any) -> tuple[Any, int] | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _joiner(ordinal: int, shape: Any, parts: int, groups: int, eps: float, *affine: Any) -> Any:
+def _joiner(ordinal: int, shape: Any, parts: int, groups: int | None, eps: float, *affine: Any) -> Any:
     weight, bias = (each and _operand(each[0], shape[1:2], each[1]) for each in affine)
     launch = launches.join_moments((*shape[:2], shape[2:].numel()), parts, groups, weight, bias, eps)
     return cuda.kernel(launch, ordinal)
@@ -55,7 +55,8 @@ def _join(image: Any, moments: Any, norm: GroupNorm) -> tuple[Any, Any]:
     ordinal, affine = image.get_device(), (norm.weight, norm.bias)
     kinds = (None if tensor is None else (tensor.dtype, tensor.stride()) for tensor in affine)
     kernel = _joiner(ordinal, image.shape, moments.shape[1], norm.groups, norm.eps, *kinds)
-    scale, shift = moments.new_empty(image.shape[:2]), moments.new_empty(image.shape[:2])
+    shape = image.shape[:2] if norm.groups else (1, image.shape[1])
+    scale, shift = moments.new_empty(shape), moments.new_empty(shape)
     arrays = {"moments": moments, "weight": norm.weight, "bias": norm.bias, "scale": scale, "shift": shift}
     kernel({name: tensor.data_ptr() for name, tensor in arrays.items() if tensor is not None}, _stream(ordinal))
     return scale, shift
@@ -66,6 +67,9 @@ def _stream(ordinal: int) -> int:
 
 
 def _affine_on_the_host(input: Any, norm: GroupNorm) -> tuple[Any, Any]:
+    if norm.groups is None:
+        variance, mean = torch.var_mean(input.float(), dim=(0, *range(2, input.dim())), correction=0)
+        return mean[None], variance[None]
     channels = input.shape[1]
     grouped = input.float().unflatten(1, (norm.groups, channels // norm.groups))
     variance, mean = torch.var_mean(grouped, dim=tuple(range(2, grouped.dim())), correction=0)

@@ -13,12 +13,13 @@ from torch.fx import GraphModule
 
 from haloconv._core import disk_cache
 from haloconv._core.errors import ArgumentError, one_of
-from haloconv.torch import _attention, _operators
+from haloconv.torch import _attention, _batch_norms, _operators
 from haloconv.torch._effects import tensors_of
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 # The plain functions that a rewritten graph calls, and that Inductor traces.
-MARKS = tuple(f"{each.__module__}.{each.__name__}" for each in (_operators.convolve, _attention.attend))
+_TRACED = _operators.convolve, _attention.attend, _batch_norms.convolve, _batch_norms.normalise
+MARKS = tuple(f"{each.__module__}.{each.__name__}" for each in _TRACED)
 
 
 def compiler(mode: str | None, options: Mapping[str, Any]) -> Compiler:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from haloconv._arrays import View
-from haloconv.torch import _operators
+from haloconv.torch import _batch_norms, _operators
 from haloconv.torch._chains import Chains
 from haloconv.torch._effects import Effects, transformed_nodes
 from haloconv.torch._fusion import Fusion, find_fusions
@@ -64,6 +64,7 @@ class Outline:
             and node not in chains.taken
             and not records_gradient(node)
         }
+        self.batch_norms = _batch_norms.find(self.fusions, self.orders, self.effects) if for_inductor else {}
         self.gathered = self._norms_gathered_by_producers()
         self.by_result: dict[Node, Fusion | Pass] = {each.result: each for each in self.fused}
         self.by_result |= {each.result: each for each in self.passes}

@@ -26,7 +26,7 @@ from haloconv._planning import helpers, planner
 from haloconv._planning.transposed_choice import Phased
 from haloconv.torch._nodes import example, hint
 
-Norm = tuple[int, View | None, View | None, float]  # a GroupNorm's groups, weight, bias and eps
+Norm = tuple[int | None, View | None, View | None, float]  # a GroupNorm's groups, weight, bias and eps
 
 
 class Expected(NamedTuple):
@@ -73,7 +73,7 @@ def _norm_launches(norm: Norm, image: View, gathered: bool, target: Any) -> Iter
     if not gathered and (rows := geometry.with_one_row(operand)):
         yield norm_launches.gather_moments(rows, target)[0]
     weight, bias = (Operand(view.dtype, (1,), (1,)) if view else None for view in affine)  # type: ignore[arg-type]
-    yield norm_launches.join_moments((1, groups, 1), 1, groups, weight, bias, eps)
+    yield norm_launches.join_moments((1, groups or 1, 1), 1, groups, weight, bias, eps)
 
 
 def _launches(expected: Expected, problem: Problem | None, target: Any) -> Iterator[Launch]:

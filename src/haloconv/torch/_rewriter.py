@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from haloconv._autodiff.operators import convolution as convolution_operator
-from haloconv.torch import _attention, _operators, _runtime
+from haloconv.torch import _attention, _batch_norms, _operators, _runtime
 from haloconv.torch._effects import transformed_nodes
 from haloconv.torch._fusion import Fusion
 from haloconv.torch._nodes import arguments_of, example, name_of, pin_settings
@@ -77,7 +77,11 @@ class Rewriter(Outline):
                 pin_settings(each)
                 self.graph.erase_node(each)
         for node in self.graph.nodes:
-            if isinstance(step := self.steps.get(node), Convolution):
+            if not isinstance(step := self.steps.get(node), Convolution):
+                continue
+            if norm := self.batch_norms.get(node):
+                _batch_norms.rewrite(self.graph, node, step, norm)
+            else:
                 _use_operator(node, step, self.orders.get(node))
         erase_unused(
             self.graph,

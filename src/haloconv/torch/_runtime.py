@@ -72,7 +72,7 @@ class Recipe(NamedTuple):
     names: tuple[str, ...]  # of the tensors
     options: Options
     order: tuple[int, ...]  # of the result's axes in memory
-    norm: tuple[int, float] | None  # the groups and eps of a GroupNorm, whose scale and shift are two further results
+    norm: tuple[int | None, float] | None  # the groups and eps of a `_fused.GroupNorm`, which has two further results
     over_residual: bool = False
     has_parameter: bool = False  # for its filter
     is_frozen: bool = False  # so that its filter is packed once
@@ -169,7 +169,7 @@ def _new_results(tensors: Sequence[Any], text: str, padding: Sequence[Any]) -> l
     out = torch.empty_permuted(
         recipe.shape(input.shape, weight.shape), recipe.order, dtype=input.dtype, device=input.device
     )
-    return [out, *(_new_affine(out) if recipe.norm else ())]
+    return [out, *(_new_affine(out if recipe.norm[0] else out[:1]) if recipe.norm else ())]
 
 
 FUSED_CONVOLUTION = define(

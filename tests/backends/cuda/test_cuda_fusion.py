@@ -64,7 +64,7 @@ def pointer(placed):
 
 
 def joined(image, moments, parts, groups, target):
-    """The emulated scale and shift, against float64's for a weight of 2 and a bias of 3."""
+    """The emulated scale and shift, against float64's for a weight of 2 and a bias of 3; and the batch's moments."""
     batch, channels = image.shape[:2]
     affine = {name: Placed("float16", (channels,), FIRST) for name in ("weight", "bias")}
     affine["weight"].array[...], affine["bias"].array[...] = 2, 3
@@ -77,6 +77,13 @@ def joined(image, moments, parts, groups, target):
     mean, deviation = (each.repeat(channels // groups, 1) for each in (grouped.mean(2), np.sqrt(grouped.var(2) + 1e-6)))
     np.testing.assert_allclose(results["scale"].array, 2 / deviation, rtol=1e-4)
     np.testing.assert_allclose(results["shift"].array, 3 - 2 * mean / deviation, rtol=1e-4, atol=1e-5)
+
+    results = {name: Placed("float32", (channels,), FIRST) for name in ("scale", "shift")}
+    launch = norm.join_moments((batch, channels, image[0, 0].size), parts, None, None, None, 0)
+    emulator.run(launch, target, ("scale", "shift"), moments=moments, **{k: pointer(v) for k, v in results.items()})
+    by_channel = image.astype(np.float64).swapaxes(0, 1).reshape(channels, -1)
+    np.testing.assert_allclose(results["scale"].array, by_channel.mean(1), rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(results["shift"].array, by_channel.var(1), rtol=1e-3)
 
 
 def new_moments(batch, parts, channels):

@@ -284,7 +284,7 @@ def applies(problem: Problem) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _specs(layer: Problem, target: Target) -> list[PlanarSpec]:
-    terms, filters, configs = layer.in_channels * layer.taps, layer.out_channels, {}
+    terms, filters, configs = layer.in_channels * layer.taps, layer.out_channels, dict[PlanarConfig, None]()
     ways = [False] * geometry.is_pointwise(layer) + [True] * (not geometry.is_pointwise(layer) or step_of(layer) > 1)
     for ((warpgroups, slabs), most), halved, columns, stages, gathers in itertools.product(
         _TILES.items(), (1, 2), (8, 16, 32), (3, 4), ways

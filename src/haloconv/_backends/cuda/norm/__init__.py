@@ -45,15 +45,22 @@ def gather_moments(image: Operand, target: Target) -> tuple[Launch, int]:
 
 
 def join_moments(
-    shape: tuple[int, ...], parts: int, groups: int, weight: Operand | None, bias: Operand | None, epsilon: float
+    shape: tuple[int, ...], parts: int, groups: int | None, weight: Operand | None, bias: Operand | None, epsilon: float
 ) -> Launch:
-    """From "moments", "weight" and "bias" to "scale" and "shift". `shape` is the image's [N, C, pixels]."""
+    """From "moments", "weight" and "bias" to "scale" and "shift". `shape` is the image's [N, C, pixels].
+
+    Without `groups`, those two get each channel's mean and variance over the whole batch.
+    """
     batch, channels, pixels = shape
+    is_affine, threads = groups is not None, _JOIN_THREADS if groups else _THREADS
+    if groups is None:
+        batch, parts, pixels, groups = 1, batch * parts, batch * pixels, channels
     settings: dict[str, Setting] = {
         "Weight": weight.dtype if weight else "float32",
         "Bias": bias.dtype if bias else "float32",
         "Index": "int64",
-        "THREADS": _JOIN_THREADS,
+        "THREADS": threads,
+        "IS_AFFINE": is_affine,
         "HAS_WEIGHT": weight is not None,
         "HAS_BIAS": bias is not None,
     }
@@ -64,7 +71,7 @@ def join_moments(
         "haloconv_join_moments",
         stub("norm/join_moments.cu", settings),
         batch * groups,
-        _JOIN_THREADS,
+        threads,
         128,
         ("weight", "bias", "scale", "shift", "moments"),
         values,

@@ -1,5 +1,6 @@
 // GroupNorm's statistics, as a scale and shift for the next convolution's prologue. Every sum has a fixed order.
 // Joins the moments of one sample's group in each block, and writes scale and shift as [sample][channel].
+// Unless IS_AFFINE, it writes the mean and the variance themselves.
 #include "norm/moments.cuh"
 
 struct alignas(64) Params {
@@ -65,7 +66,7 @@ KERNEL(Config::THREADS, 1) haloconv_join_moments(const GRID_CONSTANT Params p) {
        channel += Config::THREADS) {
     const float scale = Config::HAS_WEIGHT ? normaliser * load_float(p.weight + channel * p.weight_stride) : normaliser;
     const float shift = fmaf(-mean, scale, Config::HAS_BIAS ? load_float(p.bias + channel * p.bias_stride) : 0);
-    store_global<4>(p.scale + sample * p.channels + channel, {as_bits(scale)});
-    store_global<4>(p.shift + sample * p.channels + channel, {as_bits(shift)});
+    store_global<4>(p.scale + sample * p.channels + channel, {as_bits(Config::IS_AFFINE ? scale : mean)});
+    store_global<4>(p.shift + sample * p.channels + channel, {as_bits(Config::IS_AFFINE ? shift : variance)});
   }
 }
