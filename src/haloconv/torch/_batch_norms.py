@@ -101,7 +101,7 @@ def normalise(
 
 def find(fusions: Iterable[Fusion], orders: dict[Node, tuple[int, ...]], effects: Effects) -> dict[Node, Node]:
     """For each convolution that can gather them, the first norm that wants its moments."""
-    found = {}
+    found: dict[Node, Node] = {}
     for fusion in fusions:
         node, step = fusion.node, fusion.convolution
         is_plain = fusion.is_alone and node.target is not convolution and not (step.transposed or step.has_symbols)
