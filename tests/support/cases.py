@@ -28,6 +28,7 @@ MODES = {
     "mixed_tf32": ("float32", "float16", "tf32"),
     "mixed_fp32": ("float32", "float16", "fp32"),
 }
+FP8_MODES = {f"{name}_fp8": (*MODES[name][:2], "fp8") for name in ("fp16", "bf16", "fp32", "mixed")}
 POISON = 0xFF  # a NaN in every dtype
 GUARD_BYTES = 1024
 INEXACT_STEPS = {"divide", "exp", "sigmoid", "tanh", "normal_cdf", "number"}  # on small integers
@@ -120,7 +121,7 @@ class Case:
     padding_mode: Any = "zeros"
     activation: Any = None
     batch_invariant: bool = False
-    mode: str = "fp32"  # one of MODES
+    mode: str = "fp32"  # one of MODES or FP8_MODES
     input: Layout = FIRST
     weight: Layout = FIRST
     output: Layout | None = None  # None is dense, in the input's order
@@ -149,7 +150,7 @@ class Case:
             activation = fusion._program("gain", terms, fusion.activation_of(activation))
         return Options(
             *(rank, self.stride, self.padding, self.dilation, self.groups, self.padding_mode),
-            *(None, None, MODES[self.mode][2], activation, self.batch_invariant),
+            *(None, None, (MODES | FP8_MODES)[self.mode][2], activation, self.batch_invariant),
             input_activation=self.input_activation,
             upsample=self.upsample,
             operation=self.operation,
@@ -161,7 +162,7 @@ class Case:
         return self._describe(self._place())
 
     def _place(self) -> dict[str, Placed]:
-        dtype, weight_dtype, _ = MODES[self.mode]
+        dtype, weight_dtype, _ = (MODES | FP8_MODES)[self.mode]
         filters = self.groups * self.filters
         shape = (self.batch, filters, *(axis.out_size for axis in spatial_axes(self.options, self.sizes, self.taps)))
         transposed = self.operation == "transposed"
@@ -218,11 +219,13 @@ class Case:
         return arrays
 
 
-def expected(problem: Problem, arrays: dict[str, Placed], values: Values) -> tuple[np.ndarray, np.ndarray | float]:
+def expected(
+    problem: Problem, arrays: dict[str, Placed], values: Values, is_fp8: bool = False
+) -> tuple[np.ndarray, np.ndarray | float]:
     """The result, and the error allowed in each element. Call it before the output is written."""
     given = {name: placed.array for name, placed in arrays.items() if name != "output"}
     with np.errstate(invalid="ignore"):
-        result, allowed = reference.evaluate(problem, **given)
+        result, allowed = reference.evaluate(problem, is_fp8, **given)
     steps = [step for program in (problem.prologue, problem.epilogue) if program for step in program.steps]
     if values == "floats" or any(op in INEXACT_STEPS or (op == "constant" and leaf % 1) for op, _, leaf in steps):
         return result, allowed

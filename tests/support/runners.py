@@ -62,7 +62,7 @@ class Runner(ABC):
     def check(self, case: Case, choice: Choice, values: Sequence[Values] = ("integers", "floats")) -> None:
         for kind in values:
             arrays = case.arrays(kind)
-            result, allowed = expected(case.problem, arrays, kind)
+            result, allowed = expected(case.problem, arrays, kind, planner.rounds_to_fp8(choice))
             self.run(choice, arrays)
             context = f"on {kind}\n{case}\n{choice.kernel} {choice.explain()}\n{self.target}"
             wrong = reference.first_wrong(arrays["output"].array, result, allowed)

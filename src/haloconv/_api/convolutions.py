@@ -57,6 +57,7 @@ def conv2d(
         filter_layout: What the axes of weight mean: "OIHW", "OHWI" or "HWIO".
         precision: For float32 input. "fp32" keeps float32 accuracy, "tf32" may round operands to TF32, and "half" may
             round the input to a 16-bit filter's type. The default is "fp32", but PyTorch tensors follow PyTorch's flag.
+            For any dtype, "fp8" may round both operands to e4m3, and otherwise means "tf32".
         prologue: A scale, shift, activation and upsampling to apply to the input on load.
         activation: A name in `torch.nn.functional`, such as "relu" or "silu"; "gelu_tanh"; or `("leaky_relu", slope)`.
         residual: An array of the result's shape and dtype.

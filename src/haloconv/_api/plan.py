@@ -10,7 +10,9 @@ from haloconv._arguments.options import Options, are_whole, hashable, kernel_fro
 from haloconv._arrays import View, common_library
 from haloconv._backends import Choice
 from haloconv._core.errors import ArgumentError
+from haloconv._core.problem import Problem
 from haloconv._core.strides import telling_strides
+from haloconv._planning import planner
 from haloconv._runtime import tuner
 from haloconv._runtime.call import Arrays, Call, PackedFilter, find, identify, inspect
 from haloconv._runtime.call_cache import forget, options_for
@@ -23,8 +25,13 @@ def _geometry(view: View) -> dict[str, object]:
     return {"dtype": view.dtype, "shape": view.shape, "device": str(view.device), "strides": strides}
 
 
-def explain_choice(backend_name: str, target: object, choice: Choice, scratch_bytes: int) -> str:
+def explain_choice(
+    backend_name: str, target: object, choice: Choice, scratch_bytes: int, in_fp8: Problem | None
+) -> str:
+    """`in_fp8` is the problem, if that precision was asked for."""
     told = choice.explain()
+    if in_fp8 and (reason := planner.why_no_fp8(backend_name, in_fp8, target, choice)):
+        told = told | {"fp8": f"not used: {reason}"}
     lines = {
         "backend": f"{backend_name} ({target})",
         "kernel": choice.kernel,
@@ -88,7 +95,8 @@ class Plan:
     def explain(self) -> str:
         """The kernel, tile and split, for people to read. The wording may change."""
         call = self._call
-        return explain_choice(call.device.kind, call.target, call.choice, self.scratch_bytes)
+        in_fp8 = call.problem if call.options.precision == "fp8" else None
+        return explain_choice(call.device.kind, call.target, call.choice, self.scratch_bytes, in_fp8)
 
     def pack(self, weight: Any) -> PackedFilter:
         """A snapshot of `weight` to pass in its place, which saves the packing that a call may otherwise do."""

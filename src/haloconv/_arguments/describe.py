@@ -136,7 +136,7 @@ def _channel_operand(name: str, view: View, shape: tuple[int, ...], rank: int) -
 def _precision(value: object, input: View, weight: View) -> Precision:
     precision = one_of("precision", value, PRECISIONS)
     nothing_to_round = input.dtype != "float32" or (precision == "half" and weight.dtype == "float32")
-    return "fp32" if nothing_to_round else cast(Precision, precision)
+    return "fp32" if nothing_to_round else cast(Precision, "tf32" if precision == "fp8" else precision)
 
 
 def _filter_gradient(library: Library, views: Mapping[str, View], options: Options) -> FilterGradient:
@@ -212,5 +212,6 @@ def describe(library: Library, views: Mapping[str, View], options: Options) -> t
         operands=Operands(operands),
         batch_invariant=bool(options.batch_invariant),
         wants_moments=options.wants_moments,
+        allows_fp8=options.precision == "fp8" and options.operation == "convolution",
     )
     return shuffled(problem, options.shuffle) if options.shuffle > 1 else problem, result

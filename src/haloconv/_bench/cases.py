@@ -28,7 +28,7 @@ class Mode:
     name: str
     dtype: DType  # of input and output
     weight_dtype: DType
-    precision: Precision = "fp32"
+    precision: Precision | Literal["fp8"] = "fp32"
     channels_last: bool = False
 
     @property
@@ -48,6 +48,7 @@ MODES = {
         Mode("nhwc32", "float32", "float32", channels_last=True),
         Mode("bf16", "bfloat16", "bfloat16"),
         Mode("bf16-nhwc", "bfloat16", "bfloat16", channels_last=True),
+        Mode("fp8", "float16", "float16", "fp8", channels_last=True),
     )
 }
 # By ggml's type_kernel. Its input and output are always float32.

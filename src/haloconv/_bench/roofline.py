@@ -1,5 +1,7 @@
 """The ceilings of a machine as this run finds them: the speed of its arithmetic, and of a large copy."""
 
+import functools
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +30,8 @@ def _product_mode(mode: Mode, machine: Machine) -> Mode:
     """The arithmetic that a mode may use. A CPU widens everything to float32."""
     if not machine.is_cuda:
         return MODES["fp32"]
+    if mode.precision == "fp8" and machine.torch.cuda.get_device_capability(machine.device.ordinal) >= (8, 9):
+        return mode
     return MODES[{"float16": "fp16", "bfloat16": "bf16", "float32": mode.precision}[mode.weight_dtype]]
 
 
@@ -42,8 +46,13 @@ def _product_speed(mode: Mode, machine: Machine) -> float:
         return cpu.peak_flops_per_second()
     size = MATRIX_SIZE
     a, b = (machine.normal(size * size, mode.dtype, seed=seed).reshape(size, size) for seed in (1, 2))
+    product = functools.partial(operator.matmul, a, b.T)  # TF32 is fastest with b transposed
+    if mode.precision == "fp8":
+        torch, one = machine.torch, a.new_ones(()).float()
+        pair = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).T
+        product = functools.partial(torch._scaled_mm, *pair, one, one, out_dtype=a.dtype, use_fast_accum=True)
     with peers.settings(mode, machine):
-        timings = time_layers({"product": lambda: a @ b.T}, machine, rounds=5)  # TF32 is fastest with b transposed
+        timings = time_layers({"product": product}, machine, rounds=5)
     return 2 * size**3 / timings["product"].seconds
 
 

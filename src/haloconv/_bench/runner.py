@@ -12,11 +12,11 @@ from haloconv._bench.machine import Machine, other_programs_seconds
 from haloconv._bench.results import Entry, Result, Role
 from haloconv._bench.roofline import Roofline
 from haloconv._bench.timing import time_layers
-from haloconv._bench.verify import check_all
+from haloconv._bench.verify import OURS, check_all
 from haloconv._bench.workload import Workload
 from haloconv._planning import planner
 
-OURS, PLAIN = "haloconv", "plain"
+PLAIN = "plain"
 _PLAIN_MOST_FLOPS = {"cuda": 2e12, "cpu": 1e9}  # about half a second for one call
 _BUSY_SHARE, _BUSY_LEAST_SECONDS = 0.25, 0.05  # of one core; the system counts in steps of 10 ms
 

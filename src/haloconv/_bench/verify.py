@@ -1,5 +1,6 @@
 """Compares results with float64, element by element, on the device that holds them and a slab at a time."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,15 +10,36 @@ from haloconv._bench import exact
 from haloconv._bench.cases import Mode
 from haloconv._bench.workload import Workload
 from haloconv._core import reference
+from haloconv._planning import planner
+
+OURS = "haloconv"  # the contender that runs the workload's own plan
 
 
 def check(workload: Workload, output: Any) -> str | None:
     """Describes the first wrong element, by its channels-first index; None if there is none."""
-    return check_all(workload, {"": output})[""]
+    return check_all(workload, {OURS: output})[OURS]
 
 
 def check_all(workload: Workload, outputs: Mapping[str, Any], peers: Collection[str] = ()) -> dict[str, str | None]:
     """As `check`, for several results of one workload. Those named in `peers` get a looser bound."""
+    is_fp8 = workload.mode.precision == "fp8" and planner.rounds_to_fp8(workload.plan()._call.choice)
+    rounded = {name: output for name, output in outputs.items() if is_fp8 and name == OURS}
+    others = {name: output for name, output in outputs.items() if name not in rounded}
+    verdicts = _compare(_in_e4m3(workload), rounded, (), True) if rounded else {}
+    return verdicts | (_compare(workload, others, peers, False) if others else {})
+
+
+def _in_e4m3(workload: Workload) -> Workload:
+    """As `reference.to_e4m3` and `reference.filters_in_e4m3`, on the GPU."""
+    e4m3, input, weight = workload.machine.torch.float8_e4m3fn, workload.input, workload.weight.double()
+    scale = (weight.abs().amax(tuple(range(1, weight.dim())), keepdim=True) / 448).log2().ceil().clamp(-126).exp2()
+    weight = (weight / scale).to(e4m3).double() * scale
+    return dataclasses.replace(workload, input=input.clamp(-448, 448).to(e4m3).to(input.dtype), weight=weight)
+
+
+def _compare(
+    workload: Workload, outputs: Mapping[str, Any], peers: Collection[str], is_fp8: bool
+) -> dict[str, str | None]:
     problem = workload.case.problem(workload.mode)
     shape = problem.output.shape
     verdicts: dict[str, str | None] = {
@@ -27,7 +49,7 @@ def check_all(workload: Workload, outputs: Mapping[str, Any], peers: Collection[
     faults: dict[str, list[tuple[tuple[int, ...], int, str]]] = {name: [] for name in outputs if not verdicts[name]}
     for place, expected, squares in exact.slabs(workload, problem):
         magnitude = squares**0.5 + abs(expected)
-        strict = reference.tolerance(problem, expected, reference.sum_error(problem, magnitude))
+        strict = reference.tolerance(problem, expected, reference.sum_error(problem, magnitude, is_fp8))
         loose = _peer_error(workload.mode) * (1 + magnitude) if peers else None
         for name, found in faults.items():
             actual = workload.machine.float64(outputs[name][place])

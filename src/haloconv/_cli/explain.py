@@ -41,4 +41,5 @@ def explain(
         choice = planner.choose(_backends.load(kind), case.problem(job_mode), target, kernel)
         scratch_bytes = _backends.workspace_offset(choice) + choice.workspace_bytes
         stdout.print("\n" * (index > 0) + job_title(case, job_mode), style="bold")
-        stdout.print(explain_choice(kind, target, choice, scratch_bytes))
+        in_fp8 = case.problem(job_mode) if job_mode.precision == "fp8" else None
+        stdout.print(explain_choice(kind, target, choice, scratch_bytes, in_fp8))

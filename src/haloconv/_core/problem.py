@@ -19,7 +19,7 @@ PaddingMode = Literal["zeros", "reflect", "replicate", "circular"]
 
 ITEM_BYTES: dict[str, int] = {"float32": 4, "float16": 2, "bfloat16": 2}
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
-PRECISIONS = ("fp32", "tf32", "half")
+PRECISIONS = ("fp32", "tf32", "half", "fp8")
 MAX_ALIGNMENT = 16  # the widest load of any back end; coarser alignment changes no choice
 
 
@@ -143,6 +143,7 @@ class Problem:
     operands: Operands = field(default_factory=Operands)
     batch_invariant: bool = False
     wants_moments: bool = False  # a normalisation follows, so a kernel that can gather the output's moments should
+    allows_fp8: bool = False  # a kernel may round both operands to e4m3; one that does not goes by `precision`
     # For the problems that others are restated as, by `transposed_split.py` and `FilterGradient.as_convolution`:
     multiplies: bool = True  # if not, every sum is zero, and input and weight only stand in
     digits: tuple[Digit, ...] = ()  # from the fastest, where some filters are phases

@@ -132,12 +132,17 @@ def run_steps(program: Pointwise | None, element: Inexact, operands: Mapping[str
         return program.run(table | {op: functools.partial(_apply, op) for op in _PRIMITIVES})
 
 
-def sum_error(problem: Problem, magnitude: Any) -> Any:
+def sum_error(problem: Problem, magnitude: Any, is_fp8: bool = False) -> Any:
     """The error allowed in a sum. Like `tolerance` it uses operators alone, so any array library can evaluate it.
 
     `magnitude` is `sqrt(convolve(input**2, weight**2)) + abs(sums)`. Rounding errors are independent, so they add like
     the root of the squares; the worst case would be wide enough to hide a lost term.
+
+    With `is_fp8` the operands are the rounded ones. Tensor cores cut each 32 terms, and the sum so far, 13 bits
+    below the largest. The sum's cuts all go one way. The terms' follow their signs, which this takes to be mixed.
     """
+    if is_fp8:
+        return (problem.taps * math.ceil(problem.in_channels / 32) + 4 * math.sqrt(problem.terms)) * 2**-13 * magnitude
     operands = {"fp32": None, "tf32": "tf32", "half": problem.weight.dtype}[problem.precision]
     additions = 8 + 2 * math.sqrt(problem.terms)
     if problem.prologue or problem.upsamples:  # a transformed input, or the sum of taps that see one pixel
@@ -156,17 +161,41 @@ def tolerance(problem: Problem, expected: Any, error: Any) -> Any:
     return (1 + _ROUNDOFF[dtype]) * error + _ROUNDOFF[dtype] * abs(expected) + _SMALLEST[dtype]
 
 
-def evaluate(problem: Problem, **arrays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The exact result and each element's tolerance, from the input, the weight and the operands by their names."""
+def to_e4m3(values: np.ndarray) -> np.ndarray:
+    """To the nearest, ties to even, and at most 448. Its least normal number is 2^-6, and it has 3 bits of fraction."""
+    values = np.clip(values, -448, 448)
+    spacing = 2.0 ** (np.maximum(np.frexp(values)[1] - 1, -6) - 3)
+    return np.asarray(np.rint(values / spacing) * spacing)
+
+
+def filters_in_e4m3(weight: np.ndarray) -> np.ndarray:
+    """Each is scaled by the least power of two that brings it within 448, rounded, and scaled back."""
+    largest = abs(weight).max(axis=tuple(range(1, weight.ndim)), keepdims=True)
+    scale = np.where(np.isfinite(largest), 2 ** np.ceil(np.log2(np.maximum(largest / 448, 2.0**-126))), np.nan)
+    return np.asarray(to_e4m3(weight / scale) * scale)
+
+
+def evaluate(problem: Problem, is_fp8: bool = False, /, **arrays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The exact result and each element's tolerance, from the input, the weight and the operands by their names.
+
+    `is_fp8` is for a kernel that rounds to it: the result is then that of the rounded operands.
+    """
     over_pixels = (..., *[None] * len(problem.axes))
     given = {name: np.asarray(array, np.float64) for name, array in arrays.items()}
     given = {name: array[over_pixels] if array.ndim <= 2 else array for name, array in given.items()}
     input, input_error = run_steps(problem.prologue, Inexact(given["input"]), given)
     # Where the prologue cancels its errors stay, and count as the roundings of a larger input would.
     size = np.fmax(abs(input), input_error / (8 * _ROUNDOFF["float32"]))
-    sums = sums_of(problem, input, given["weight"])
-    magnitude = np.sqrt(sums_of(problem, size**2, given["weight"] ** 2)) + abs(sums)
-    expected, error = run_steps(problem.epilogue, Inexact(sums, sum_error(problem, magnitude)), given)
+    weight = given["weight"]
+    undecided: Any = 0.0
+    if is_fp8:  # a prologue's result near a tie may be rounded either way
+        either_way = np.nan_to_num(to_e4m3(input + input_error) - to_e4m3(input - input_error))
+        input, size, weight = to_e4m3(input), to_e4m3(size), filters_in_e4m3(weight)
+        undecided = sums_of(problem, either_way, abs(weight)) if either_way.any() else 0.0
+    sums = sums_of(problem, input, weight)
+    magnitude = np.sqrt(sums_of(problem, size**2, weight**2)) + abs(sums)
+    sums_error = sum_error(problem, magnitude, is_fp8) + undecided
+    expected, error = run_steps(problem.epilogue, Inexact(sums, sums_error), given)
     return expected, tolerance(problem, expected, error)
 
 

@@ -31,7 +31,8 @@ def _bare(problem: Problem) -> Layer:
     weight = replace(layer.weight, alignment=MAX_ALIGNMENT)
     if layer.digits:  # their order follows the output's layout
         weight = Operand(weight.dtype, weight.shape, dense_strides(weight.shape, range(len(weight.shape))))
-    return Layer(Problem(layer.axes, input, weight, output, layer.groups, layer.precision, batch_invariant=True))
+    bare = Problem(layer.axes, input, weight, output, layer.groups, layer.precision, batch_invariant=True)
+    return Layer(replace(bare, allows_fp8=layer.allows_fp8))
 
 
 def families_of(backend: Backend, given: Problem, problem: Problem, target: Any, kernel: str | None) -> tuple[str, ...]:
@@ -200,6 +201,23 @@ def choose(
             f"weight was packed as {packing}, which no kernel for this call reads; pack it with its plan"
         )
     return choice
+
+
+def rounds_to_fp8(choice: Choice) -> bool:
+    return bool(getattr((choice.longest if isinstance(choice, Phased) else choice).packing, "is_fp8", False))
+
+
+def why_no_fp8(backend_name: str, problem: Problem, target: Any, choice: Choice) -> str | None:
+    """Where it was asked for."""
+    if rounds_to_fp8(choice):
+        return None
+    if backend_name != "cuda":
+        return f"the {backend_name} back end has none"
+    from haloconv._backends.cuda.common import operands  # here, to keep `import haloconv` quick
+
+    if not problem.allows_fp8:
+        return "transposed convolutions and gradients have none"
+    return operands.why_no_fp8(problem, target) or f"the {choice.kernel} kernel, which suits this problem, has none"
 
 
 def build(backend: Backend, choice: Choice, ordinal: int) -> Program:

@@ -54,6 +54,7 @@ def key_for(problem: Problem, kernel: str | None = None) -> str:
             *(_describe(name, operand) for name, operand in arrays.items() if operand),
             f"axes={','.join(axes)} groups={problem.groups} precision={problem.precision}",
             *["batch_invariant"] * problem.batch_invariant,
+            *["fp8"] * problem.allows_fp8,
             *["prologue"] * bool(problem.prologue),
             *["upsample"] * problem.upsamples,
             *["moments"] * problem.wants_moments,

@@ -16,7 +16,7 @@ from haloconv.torch import _inductor, _operators
 from haloconv.torch._precompile import precompile
 from haloconv.torch._rewriter import Rewriter
 
-_INDUCTOR = "haloconv.inductor"
+_INDUCTOR, _PRECISION = "haloconv.inductor", "haloconv.precision"
 
 
 def register() -> None:
@@ -25,15 +25,21 @@ def register() -> None:
         torch._dynamo.register_backend(compile_graph, name="haloconv")
 
 
+def _wants_fp8(options: Mapping[str, Any]) -> bool:
+    if (precision := options.get(_PRECISION)) not in (None, "fp8"):
+        raise ArgumentError(f"options has {_PRECISION!r}: {precision!r}, which must be 'fp8' or None")
+    return precision is not None
+
+
 def _inductor_for(module: GraphModule, mode: str | None, options: Mapping[str, Any]) -> _inductor.Compiler | None:
-    theirs = dict(options)
+    theirs = {name: value for name, value in options.items() if name != _PRECISION}
     if not isinstance(wanted := theirs.pop(_INDUCTOR, True), bool):
         raise ArgumentError(f"options has {_INDUCTOR!r}: {wanted!r}, which must be True or False")
     if wanted:
         compiler = _inductor.compiler(mode, theirs)
         return compiler if _inductor.can_run(module) else None
     if theirs:  # torch.compile itself refuses a mode beside options
-        raise ArgumentError(f"options has {min(theirs)!r}, but with {_INDUCTOR!r}: False there are no others")
+        raise ArgumentError(f"options has {min(theirs)!r}, but with {_INDUCTOR!r}: False Inductor has none")
     return None
 
 
@@ -45,7 +51,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     inductor = _inductor_for(module, mode, options or {})
     original = GraphModule(module, copy.deepcopy(module.graph))  # Inductor needs Dynamo's own, so that is rewritten
-    rewriter = Rewriter(module, for_inductor=inductor is not None)
+    rewriter = Rewriter(module, for_inductor=inductor is not None, in_fp8=_wants_fp8(options or {}))
     if inductor is None:
         precompile(rewriter.expected().values())
     rewriter.rewrite()

@@ -11,8 +11,9 @@ from torch.fx import GraphModule, Node
 from haloconv import _backends
 from haloconv._arguments.options import kernel_from_environment
 from haloconv._core.errors import ArgumentError
+from haloconv._core.problem import Problem
 from haloconv._planning import planner
-from haloconv.torch import _inductor, _operators
+from haloconv.torch import _fp8, _inductor, _operators
 from haloconv.torch._effects import tensors_of, transformed_nodes
 from haloconv.torch._nodes import label_of
 from haloconv.torch._outline import Outline, steps_of
@@ -25,6 +26,7 @@ class _Row(NamedTuple):
     kernel: str
     absorbed: str
     why: str
+    fp8: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +34,7 @@ class _Table:
     rows: tuple[_Row, ...]
 
     def __repr__(self) -> str:
-        rows = [_Row("Convolution", "Kernel", "Absorbed", "Why no more"), *self.rows]
+        rows = [_Row("Convolution", "Kernel", "Absorbed", "Why no more", "With FP8 on"), *self.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -47,19 +49,30 @@ def _name(node: Node) -> str:
     return str(node.name)
 
 
-def _kernel(expected: Expected | None) -> str:
-    if expected is None:
-        return "haloconv"
+def _planned(expected: Expected) -> tuple[str, Problem, Any, Any]:
+    """The back end's name, the problem, the target and the choice."""
     backend, device = _backends.load(expected.views["input"].device.kind), expected.views["input"].device
+    problem, target = problem_of(expected), backend.target(device.ordinal)
+    problem = problem.with_batch(max(problem.batch, 1))
+    return device.kind, problem, target, planner.choose(backend, problem, target, kernel_from_environment())
+
+
+def _kernel(expected: Expected | None) -> str:
     try:
-        return planner.choose(
-            backend,
-            problem_of(expected).with_batch(max(expected.views["input"].shape[0], 1)),
-            backend.target(device.ordinal),
-            kernel_from_environment(),
-        ).kernel
+        return str(_planned(expected)[-1].kernel) if expected else "haloconv"
     except ArgumentError as error:
         return f"none: {error}"
+
+
+def _in_fp8(expected: Expected | None, reason: str | None) -> str:
+    if expected and expected.options and not reason:
+        try:
+            reason = planner.why_no_fp8(
+                *_planned(expected._replace(options=expected.options._replace(precision="fp8")))
+            )
+        except ArgumentError as error:
+            reason = str(error)
+    return f"no: {reason}" if reason else "fp8"
 
 
 def _why_on_pytorch(node: Node, transformed: bool) -> str:
@@ -91,19 +104,22 @@ def _unfused(nodes: Iterable[Node], why: str) -> dict[Node, _Row]:
 def _rows(module: GraphModule) -> Iterator[_Row]:
     outline = Outline(module, for_inductor=_inductor.can_run(module))
     rows, expected = _unfused(outline.steps, "it has no batch, or its size depends on data"), outline.expected()
-    for fusion in outline.fusions:
+    reasons = _fp8.reasons(outline.graph, outline.steps, outline.fusions)
+    for fusion, reason in zip(outline.fusions, reasons, strict=True):
         node = fusion.node
         links = (each for each in fusion.before + fusion.after if not isinstance(outline.steps[each], Copy))
         absorbed = "batch_norm's statistics" if node in outline.batch_norms else ", ".join(map(label_of, links))
-        rows[node] = _Row(_name(node), _kernel(expected.get(node)), absorbed, "; ".join(fusion.ends))
+        own = expected.get(node)
+        rows[node] = _Row(_name(node), _kernel(own), absorbed, "; ".join(fusion.ends), _in_fp8(own, reason))
     return _walk(module, rows, transformed=False)
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
     """A table to print of what `torch.compile(model, backend="haloconv")` does with each convolution of this call.
 
-    It has each one's kernel, what that absorbs, and what ends its chain or keeps it on PyTorch. The model, a module or
-    a function, runs once in eager mode. Anything compiled before from the same code is compiled again when next called.
+    It has each one's kernel, what that absorbs, what ends its chain or keeps it on PyTorch, and whether the option
+    "haloconv.precision": "fp8" would round it. The model, a module or a function, runs once in eager mode.
+    Anything compiled before from the same code is compiled again when next called.
     """
     if not callable(model):
         raise TypeError(f"model must be a torch.nn.Module or a function, not {type(model).__name__}")

@@ -53,6 +53,7 @@ class Fusion:
     pad: Pad | None = None
     is_alone: bool = False  # it then runs as the differentiable operator
     ends: tuple[str, ...] = ()  # why it absorbs no more
+    precision: str | None = None  # None follows PyTorch's flag
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -86,6 +87,7 @@ class Fusion:
             dilation=convolution.dilation,
             groups=convolution.groups,
             padding_mode=pad.mode if pad else "zeros",
+            precision=self.precision,
             activation=self.epilogue.steps,
             operation="transposed" if convolution.transposed else "convolution",
             output_padding=convolution.output_padding or 0,

@@ -29,7 +29,8 @@ def compiler(mode: str | None, options: Mapping[str, Any]) -> Compiler:
     one_of("mode", mode or "default", tuple(list_mode_options()))
     if unknown := [name for name in options if str(name).replace("-", "_") not in list_options()]:
         raise ArgumentError(
-            f"options has {unknown[0]!r}, which is neither 'haloconv.inductor' nor in torch._inductor.list_options()"
+            f"options has {unknown[0]!r}, which is not 'haloconv.inductor', 'haloconv.precision' "
+            "or in torch._inductor.list_options()"
         )
     inductor = torch._TorchCompileInductorWrapper(mode, dict(options), None)
     # This lets the disk cache keep a graph that calls them, and it puts haloconv's version in every key.

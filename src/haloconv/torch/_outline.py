@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from haloconv._arrays import View
-from haloconv.torch import _batch_norms, _operators
+from haloconv.torch import _batch_norms, _fp8, _operators
 from haloconv.torch._chains import Chains
 from haloconv.torch._effects import Effects, transformed_nodes
 from haloconv.torch._fusion import Fusion, find_fusions
@@ -39,7 +39,7 @@ def erase_unused(graph: Graph, is_pure: Callable[[Node], bool]) -> None:
 class Outline:
     """Its chains, the memory order and place of each result, and who gathers each norm's statistics."""
 
-    def __init__(self, module: GraphModule, for_inductor: bool) -> None:
+    def __init__(self, module: GraphModule, for_inductor: bool, in_fp8: bool = False) -> None:
         self.module, self.graph, self.for_inductor = module, module.graph, for_inductor
         erase_unused(self.graph, is_number)  # a look at a tensor's size would count as a user, and prevent fusion
         for node in self.graph.find_nodes(op="get_attr"):  # frozen weights, which are to be there from the start
@@ -50,6 +50,9 @@ class Outline:
         self.sizes, chains = Sizes(self.graph), Chains(self.steps, self.effects)
         self.passes = [] if for_inductor else find_passes(chains, self.sizes)
         self.fusions = find_fusions(chains, for_inductor)
+        if in_fp8:
+            pairs = zip(self.fusions, _fp8.reasons(self.graph, self.steps, self.fusions), strict=True)
+            self.fusions = [each if reason else dataclasses.replace(each, precision="fp8") for each, reason in pairs]
         self.fused = [fusion for fusion in self.fusions if not fusion.is_alone]
         self.unobserved, self.orders = set[Node](), {}
         if self.effects.examples_hold:

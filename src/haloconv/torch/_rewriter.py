@@ -56,8 +56,8 @@ def _use_operators_within(module: GraphModule) -> None:
 class Rewriter(Outline):
     """For Inductor the calls are operators, and none of them writes to an argument."""
 
-    def __init__(self, module: GraphModule, for_inductor: bool) -> None:
-        super().__init__(module, for_inductor)
+    def __init__(self, module: GraphModule, for_inductor: bool, in_fp8: bool = False) -> None:
+        super().__init__(module, for_inductor, in_fp8)
         self.affines: dict[Step, Affine] = {}  # of each norm whose scale and shift are in the graph so far
 
     def rewrite(self) -> None:

@@ -18,9 +18,23 @@ float widen_half(u16 bits) {
   return as_float((magnitude < 0x400 ? as_bits(int(magnitude) * 0x1p-24f) : normal) | u32(bits & 0x8000) << 16);
 }
 
+float widen_e4m3(unsigned char bits) {
+  return (bits & 0x7f) == 0x7f ? NAN : widen_half((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
+}
+
+// In E4M3 the tensor cores cut the products, and the sum so far, 13 bits below the largest one's first.
+float add_e4m3(float sum, const float* a, const float* b, int b_stride) {
+  float largest = std::abs(sum);
+  for (int k = 0; k < 32; k++) largest = std::fmax(largest, std::abs(a[k] * b[k * b_stride]));
+  const float last_place = std::fmax(as_float(as_bits(largest) & 0x7f800000) * 0x1p-13f, 0x1p-100f);
+  float places = std::trunc(sum / last_place);
+  for (int k = 0; k < 32; k++) places += std::trunc(a[k] * b[k * b_stride] / last_place);
+  return places * last_place;
+}
+
 // Elements in 16 bytes. Every product is 32 bytes deep.
-int per_chunk(Element type) { return type == Element::tf32 ? 4 : 8; }
-constexpr int MOST_DEPTH = 16, MOST_COLUMNS = 256;
+int per_chunk(Element type) { return type == Element::tf32 ? 4 : type == Element::e4m3 ? 16 : 8; }
+constexpr int MOST_DEPTH = 32, MOST_COLUMNS = 256;
 
 // Widens the elements of `BYTES` bytes into every `stride`-th float.
 template <int BYTES>
@@ -30,6 +44,8 @@ void widen(Element type, const void* from, float* to, int stride = 1) {
   memcpy(words, from, BYTES), memcpy(halves, from, BYTES);
   if (type == Element::tf32)
     for (int i = 0; i < BYTES / 4; i++) to[i * stride] = as_float(words[i] & ~0x1fffu);
+  else if (type == Element::e4m3)
+    for (int i = 0; i < BYTES; i++) to[i * stride] = widen_e4m3(words[i / 4] >> i % 4 * 8);
   else if (type == Element::half)
     for (int i = 0; i < BYTES / 2; i++) to[i * stride] = widen_half(halves[i]);
   else
@@ -125,7 +141,8 @@ struct Product {
         for (int k = 0; k < 2 * half; k++) sums += a[row][k] * *reinterpret_cast<Eight*>(&b[k][column]);
         for (int i = 0; i < 8; i++) {
           float& d = lanes[i / 2][column / 2 + row % 16 / 8 * 2 + i % 2];
-          d = common.add ? d + sums[i] : sums[i];
+          if (!common.add) d = 0;
+          d = common.type == Element::e4m3 ? add_e4m3(d, a[row], &b[0][column + i], MOST_COLUMNS) : d + sums[i];
         }
       }
     }
@@ -145,8 +162,13 @@ float half_to_float(u16 bits) { return widen_half(bits); }
 
 u32 round_to(Element type, float value) {
   u32 bits = as_bits(value);
-  if (std::isnan(value)) return type == Element::tf32 ? 0x7fffffff : 0x7fff;
+  if (std::isnan(value)) return type == Element::tf32 ? 0x7fffffff : type == Element::e4m3 ? 0x7f : 0x7fff;
   if (type == Element::tf32) return bits + 0x1000;
+  if (type == Element::e4m3) {
+    const u32 size = as_bits(std::fmin(std::abs(value), 448));
+    const u32 normal = (size - (120 << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+    return (bits >> 24 & 0x80) | (std::abs(value) < 0x1p-6f ? u32(std::rint(std::abs(value) * 0x1p9f)) : normal);
+  }
   if (type == Element::bfloat) return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   u32 sign = bits >> 16 & 0x8000, magnitude = bits & 0x7fffffff;
   if (std::abs(value) >= 65520) return sign | 0x7c00;
@@ -197,7 +219,10 @@ void mma(Element type, float* d, const u32* a, const u32* b) {
       float sums[8] = {};
       for (int k = 0; k < 2 * half; k++)
         for (int i = 0; i < 8; i++) sums[i] += a[row][k] * b[k][i];
-      for (int i = 0; i < 8; i++) static_cast<Lane*>(lanes[row % 8 * 4 + i / 2])->d[row / 8 * 2 + i % 2] += sums[i];
+      for (int i = 0; i < 8; i++) {
+        float& d = static_cast<Lane*>(lanes[row % 8 * 4 + i / 2])->d[row / 8 * 2 + i % 2];
+        d = type == Element::e4m3 ? add_e4m3(d, a[row], &b[0][i], 8) : d + sums[i];
+      }
     }
   });
 }

@@ -28,7 +28,8 @@ inline void needs(bool available, const char* name = __builtin_FUNCTION()) {
 
 template <class T>
 constexpr Element element() {
-  static_assert(SAME<T, Half> || SAME<T, BFloat> || SAME<T, TF32>);
+  static_assert(SAME<T, Half> || SAME<T, BFloat> || SAME<T, TF32> || SAME<T, E4M3>);
+  if (SAME<T, E4M3>) return Element::e4m3;
   return SAME<T, Half> ? Element::half : SAME<T, BFloat> ? Element::bfloat : Element::tf32;
 }
 
@@ -92,6 +93,11 @@ template <class T>
 DEVICE u32 round_pair(float low, float high) {
   static_assert(sizeof(T) == 2);
   return emulator::round_to(emulator::element<T>(), low) | emulator::round_to(emulator::element<T>(), high) << 16;
+}
+
+DEVICE u32 round_to_e4m3(float low, float high) {
+  emulator::needs(__CUDA_ARCH__ >= 890);
+  return emulator::round_to(emulator::Element::e4m3, low) | emulator::round_to(emulator::Element::e4m3, high) << 8;
 }
 
 DEVICE u32 round_to_tf32(float value) {

@@ -7,7 +7,7 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-enum class Element { half, bfloat, tf32 };
+enum class Element { half, bfloat, tf32, e4m3 };
 
 // Each kernel's shared object exports one of these as `emulator_entry`.
 struct Entry {

@@ -4,7 +4,7 @@ import struct
 
 from haloconv._backends.cuda.common.launch import MAP_BYTES, TensorMap
 
-_ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "tf32": 4}
+_ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "tf32": 4, "e4m3": 1}
 
 
 def broken_rules(map: TensorMap, address: int) -> list[str]:

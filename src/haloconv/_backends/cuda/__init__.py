@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from haloconv._backends import Addresses, Folding, Program, Search
@@ -9,7 +10,7 @@ from haloconv._backends.cuda import direct, fma, gradient, halo, plain, warp
 from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
 from haloconv._backends.cuda.common.launch import Launch
-from haloconv._backends.cuda.common.operands import why_no_tensor_cores
+from haloconv._backends.cuda.common.operands import why_no_fp8, why_no_tensor_cores
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.direct import window
@@ -29,6 +30,8 @@ FOLDING = Folding.WITH_SKIPS
 def restated(problem: Problem, target: Target) -> Problem:
     if isinstance(problem, FilterGradient):
         return FilterGradient.of(geometry.simplified(problem.forward))
+    if problem.allows_fp8 and why_no_fp8(problem, target):
+        problem = replace(problem, allows_fp8=False)
     return geometry.simplified(problem)
 
 

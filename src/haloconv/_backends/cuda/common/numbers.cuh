@@ -32,6 +32,8 @@ DEVICE Bits<COUNT * sizeof(T)> narrow(const float (&values)[COUNT]) {
       v.word[i] = as_bits(values[i]);
     else if constexpr (SAME<T, TF32>)
       v.word[i] = round_to_tf32(values[i]);
+    else if constexpr (SAME<T, E4M3>)
+      v.word[i / 4] = round_to_e4m3(values[i], values[i + 1]) | round_to_e4m3(values[i + 2], values[i + 3]) << 16;
     else
       v.word[i / 2] = round_pair<T>(values[i], values[lesser(i + 1, COUNT - 1)]);
   }

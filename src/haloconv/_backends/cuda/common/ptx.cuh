@@ -93,6 +93,13 @@ DEVICE u32 round_pair(float low, float high) {
   return pair;
 }
 
+// Two floats as E4M3 (Ada and later), to nearest even. Beyond 448 they saturate, and a NaN stays one.
+DEVICE u32 round_to_e4m3(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
 // To nearest. Ties go as the TMA sends them, to even; GPUs that have none can only round them away.
 // The low 13 bits of the result are unspecified.
 DEVICE u32 round_to_tf32(float value) {
@@ -233,7 +240,8 @@ DEVICE void store_matrices(u32 row, Bits<16> v) {
 #undef STORE
 }
 
-// d[0..3] += a * b: m16n8k16 for Half and BFloat, m16n8k8 for TF32. Turing has Half alone, in two halves.
+// d[0..3] += a * b: m16n8k16 for Half and BFloat, m16n8k8 for TF32, m16n8k32 for E4M3.
+// Turing has Half alone, in two halves.
 template <class T>
 DEVICE void mma(float* d, Bits<16> a, u32 b0, u32 b1) {
 #if ARCH >= 80
@@ -246,6 +254,8 @@ DEVICE void mma(float* d, Bits<16> a, u32 b0, u32 b1) {
     MMA("m16n8k16", "f16");
   else if constexpr (SAME<T, BFloat>)
     MMA("m16n8k16", "bf16");
+  else if constexpr (SAME<T, E4M3>)
+    MMA("m16n8k32", "e4m3");
   else
     MMA("m16n8k8", "tf32");
 #undef MMA
@@ -380,6 +390,8 @@ DEVICE void wgmma(float (&d)[SIZE], u64 a, u64 b, int add) {
     WGMMA(types, ", 0, 0")
   if constexpr (SAME<T, TF32>) {
     WGMMA("k8.f32.tf32.tf32", "");
+  } else if constexpr (SAME<T, E4M3>) {
+    WGMMA("k32.f32.e4m3.e4m3", "");
   } else if constexpr (SAME<T, Half>) {
     WGMMA_16_BIT("k16.f32.f16.f16");
   } else {

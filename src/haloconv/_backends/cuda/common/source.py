@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 _INCLUDE = re.compile(r'^#include "([\w./]+)"$', re.MULTILINE)
 _NAMESPACE = re.compile(r"^(?=namespace )|(?<=^\}  // namespace\n)", re.MULTILINE)
-_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat", "tf32": "TF32", "int32": "int", "int64": "i64"}
+_TYPES = {
+    "float32": "float",
+    "float16": "Half",
+    "bfloat16": "BFloat",
+    "tf32": "TF32",
+    "e4m3": "E4M3",
+    "int32": "int",
+    "int64": "i64",
+}
 
 
 class Struct(NamedTuple):

@@ -15,6 +15,9 @@ struct BFloat {
 struct TF32 {
   u32 bits;
 };
+struct E4M3 {
+  unsigned char bits;
+};
 
 template <class A, class B>
 constexpr bool SAME = false;

@@ -1,17 +1,19 @@
 // A unit is what the tensor cores read of one row at a time: 16 bytes of adjacent terms, as Operand.
 // With PLANES == 3 an operand is a float split into three BFloat parts, and has a unit in each plane.
+// In E4M3 a unit has as many terms as in 16 bits, and so is half as long.
 #include "common/numbers.cuh"
 
 using Operand = Config::Operand;
-constexpr int UNIT_TERMS = 16 / sizeof(Operand);
+constexpr int UNIT_TERMS = lesser<int>(16 / sizeof(Operand), 8), UNIT_BYTES = UNIT_TERMS * sizeof(Operand);
 
 struct Unit {
-  Bits<16> plane[Config::PLANES];
+  Bits<UNIT_BYTES> plane[Config::PLANES];
 };
 
 DEVICE void store_unit(u32 to, const Unit& unit, int plane_bytes) {
 #pragma unroll
-  for (int plane = 0; plane < Config::PLANES; plane++) store_shared<16>(to + plane * plane_bytes, unit.plane[plane]);
+  for (int plane = 0; plane < Config::PLANES; plane++)
+    store_shared<UNIT_BYTES>(to + plane * plane_bytes, unit.plane[plane]);
 }
 
 DEVICE Unit unit_of(const float (&values)[UNIT_TERMS]) {
@@ -64,7 +66,7 @@ struct RawUnits {
     if constexpr (!SAME<T, Operand> || Config::PLANES > 1) return unit(row, [](int, float value) { return value; });
     Unit result;  // elements only change places
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < UNIT_BYTES / 4; i++) {
       const int term = i * 4 / sizeof(Operand), next = lesser(term + 1, UNIT_TERMS - 1);
       const u32 selector = 0x5410 + place(row, term) % RUN % 2 * 0x22 + place(row, next) % RUN % 2 * 0x2200;
       const bool whole = sizeof(T) == 4 || (ALONG_TERMS && RUN > 1);

@@ -52,8 +52,10 @@ class Access:
         self.along_channels, self.channels_last_output = map(geometry.is_channels_last, (own.input, own.output))
 
         self.operand, self.planes = (own.input.dtype, 1) if use.rounds_itself else operand_type(layer)
+        self.is_fp8 = layer.allows_fp8
+        self.operand, self.planes = ("e4m3", 1) if self.is_fp8 else (self.operand, self.planes)
         self.splits = self.planes > 1  # float32 goes in parts, for which a thread keeps a second set of accumulators
-        self.operand_bytes = 4 if self.operand in ("tf32", "float32") else 2
+        self.operand_bytes = 4 if self.operand in ("tf32", "float32") else 2  # in a halo's slot: see `tiling.cuh`
         self.unit_channels = 16 // self.operand_bytes
 
         self.mends = any(axis.mode != "zeros" for axis in self.axes)  # the TMA pads with zeros alone
@@ -156,8 +158,9 @@ class Access:
             return [TRANSPOSING] * (by_tma and max(tiling.raw_box) <= TMA_BOX) + [REGISTERS]
         whole_units = self.input_run == self.unit_channels and layer.input.dtype == self.operand and not layer.prologue
         by_threads = ASYNC if self.target.capability >= 80 and (whole_units or self.pixel_major) else REGISTERS
-        if by_tma and self._is_ready(layer.input.dtype, True) and max(rows * y.stride, columns * x.stride) <= TMA_BOX:
-            if not (layer.prologue or self.mends):
+        fills_slots = layer.input.item_bytes == 2 if self.is_fp8 else self._is_ready(layer.input.dtype, True)
+        if by_tma and fills_slots and max(rows * y.stride, columns * x.stride) <= TMA_BOX:
+            if not (layer.prologue or self.mends or self.is_fp8):
                 return [TMA, by_threads]
             if x.stride == y.stride == 1:
                 return [REWRITING, by_threads]

@@ -144,7 +144,7 @@ def _with_stages(layout: Layout, tiles: int) -> Layout | None:
 def _fits_registers(layout: Layout) -> bool:
     consumer, producer = layout.registers
     if layout.config.loader == REWRITING:  # its tasks are the bits of one mask
-        needed = 88 if layout.access.layer.prologue else 56
+        needed = 88 if layout.access.layer.prologue else 64 if layout.access.is_fp8 else 56
         return layout.consumer_need <= consumer and layout.tasks <= 64 and producer >= needed
     if layout.consumer_need > consumer or layout.tasks > min(MOST_TASKS, producer - 32):
         return False
@@ -154,9 +154,10 @@ def _fits_registers(layout: Layout) -> bool:
 
 def _row_sizes(access: Access) -> list[int]:
     channel_bytes = access.layer.in_channels * access.operand_bytes
+    least = 32 << access.is_fp8
     if access.layer.batch_invariant:  # it sets the order of the sum, and this one fits wherever any does
-        return [32]
-    return [size for size in (128, 64, 32) if size == 32 or channel_bytes > size // 2]
+        return [least]
+    return [size for size in (128, 64, 32) if size == least or (size > least and channel_bytes > size // 2)]
 
 
 def _stage_taps(access: Access, shape: Shape, row_bytes: int, resident: int) -> int:
@@ -165,7 +166,7 @@ def _stage_taps(access: Access, shape: Shape, row_bytes: int, resident: int) -> 
         return 1
     room = _FILTER_STAGE_BYTES * access.target.shared_bytes // (resident * 220 * 1024)
     longest = _MOST_SPLIT_STEP_BYTES // row_bytes if access.splits else 16
-    most = min(max(room // (shape.channels * row_bytes), 1), longest)
+    most = min(max(room // (shape.channels * row_bytes >> access.is_fp8), 1), longest)
     return max(count for count in range(1, most + 1) if taps % count == 0)
 
 

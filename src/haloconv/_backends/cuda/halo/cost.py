@@ -33,6 +33,7 @@ RAW_STAGE_CYCLES = 177.0
 RAW_AHEAD_FACTOR = 0.544  # of the raw ring, which is in flight
 TRANSPOSE_CYCLES = 6.86  # for a load or store of a transposing thread
 PROLOGUE_CYCLES = 34.9
+ROUNDING_CYCLES = 6.0  # to FP8, where there is no prologue
 BATCH_LATENCY = 250.0  # of loads to registers
 RUN_LATENCY = 373.0  # more where they take runs of pixels
 MEMORY_LATENCY = 673.0  # more where they miss the L2 cache
@@ -96,11 +97,11 @@ def rough_tile_cycles(access: Access, tiling: Tiling) -> float:
     layer, shape = access.layer, tiling.shape
     depth = ceil_div(layer.in_channels * access.operand_bytes, 32) * access.outer_taps
     halo = _input_bytes(access, tiling) * 32 / access.operand_bytes
-    filter = access.taps * min(shape.channels, layer.out_channels) * 32 * access.planes
+    filter = access.taps * min(shape.channels, layer.out_channels) * (32 >> access.is_fp8) * access.planes
     by_threads = {TRANSPOSING: 0.028, ASYNC: 0.005, REGISTERS: 0.026}.get(access.loaders(tiling)[0], 0)
     loading = (halo + filter) / 63 + halo * (by_threads + 0.08 * bool(layer.prologue))
     storing = layer.output.item_bytes / 220 + (not access.tma_store(shape)) / (7.4 * access.output_run(shape))
-    multiplying = access.taps * max(_product_cycles(access, shape))
+    multiplying = access.taps * max(_product_cycles(access, shape)) / (1 + access.is_fp8)
     return depth * math.hypot(multiplying, loading) + 110 + shape.channels * shape.pixels * storing
 
 
@@ -155,9 +156,10 @@ def _zero_fill_cycles(layout: Layout) -> tuple[float, float]:
 
 def _prologue_cycles(layout: Layout) -> float:
     """For one element of each loading thread."""
-    if (prologue := layout.access.layer.prologue) is None:
-        return 0
-    each = PROLOGUE_CYCLES * (prologue.instructions + 2) / 8
+    if prologue := layout.access.layer.prologue:
+        each = PROLOGUE_CYCLES * (prologue.instructions + 2) / 8
+    else:
+        each = ROUNDING_CYCLES * layout.access.is_fp8
     return each if layout.config.loader == REGISTERS else each * ceil_div(layout.config.producer_warps - 2, 4)
 
 
@@ -228,10 +230,11 @@ def _is_cramped(layout: Layout) -> bool:
 def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     """For one chunk: what takes a share of the SM, and what one consumer needs if it has it alone."""
     access, config, shape = layout.access, layout.config, layout.config.shape
-    depth, steps = access.taps * config.row_bytes // 32, access.taps // config.stage_taps
+    depth, steps = access.taps * layout.depth_bytes // 32, access.taps // config.stage_taps
     tensor, feeding = _product_cycles(access, shape)
     written = (
-        layout.halo_bytes * {TRANSPOSING: 4, REWRITING: 3 if access.layer.prologue else 1}.get(config.loader, 1)
+        layout.halo_bytes
+        * {TRANSPOSING: 4, REWRITING: 3 if access.layer.prologue or access.is_fp8 else 1}.get(config.loader, 1)
         + steps * layout.filter_bytes
     )
     busy = cost.overlapped(depth * tensor, depth * feeding + written / 128, sharpness=8)

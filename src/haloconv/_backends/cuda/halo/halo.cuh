@@ -82,7 +82,7 @@ DEVICE void step(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, 
 template <class Meanwhile>
 DEVICE void multiply(const Params& params, const Consumer& consumer, const Segment& segment, HaloRing& halos,
                      FilterRing& filters, Accumulators& acc, Meanwhile meanwhile) {
-  const u32 my_filter = consumer.channel() * Config::ROW_BYTES;
+  const u32 my_filter = consumer.channel() * DEPTH_BYTES;
   const u32 my_halo = consumer.piece() * PIECE_BYTES +
                       (Config::PIXEL_MAJOR ? pixel_major_byte(consumer.position(), 0)
                                            : consumer.position() / 8 * OCTET_SLOTS * Config::ROW_BYTES);

@@ -58,6 +58,11 @@ class Layout:
     def chunk_channels(self) -> int:
         return self.config.row_bytes // self.access.operand_bytes
 
+    @property
+    def depth_bytes(self) -> int:
+        """Of a slot, that are multiplied; and of a filter's row."""
+        return self.config.row_bytes >> self.access.is_fp8
+
     @cached
     def chunks(self) -> int:
         return self.tap_chunks * self.access.outer_taps
@@ -82,7 +87,7 @@ class Layout:
     def filter_bytes(self) -> int:
         """The last tap has room for all the rows that the tensor cores read."""
         rows = (self.access.planes * self.config.stage_taps - 1) * self.filter_rows + self.config.shape.channels
-        return round_up(rows * self.config.row_bytes, 1024)
+        return round_up(rows * self.depth_bytes, 1024)
 
     @property
     def warps_per_consumer(self) -> int:

@@ -59,7 +59,7 @@ def _image_map(
 def _filter_map(layout: Layout) -> TensorMap:
     access, config, problem = layout.access, layout.config, layout.access.layer
     filter_bytes, tap_bytes, plane_bytes = filter_strides(access)
-    channels = tap_bytes // access.operand_bytes if access.packing else problem.in_channels
+    channels = (tap_bytes << access.is_fp8) // access.operand_bytes if access.packing else problem.in_channels
     sizes = (channels, problem.out_channels, problem.taps, problem.groups, access.planes)
     strides = (filter_bytes, tap_bytes, problem.out_channels * filter_bytes, plane_bytes)
     return TensorMap(
@@ -68,7 +68,7 @@ def _filter_map(layout: Layout) -> TensorMap:
         sizes,
         tuple(stride if size > 1 else 16 for stride, size in zip(strides, sizes[1:], strict=True)),
         (layout.chunk_channels, layout.filter_rows, config.stage_taps, 1, access.planes),
-        config.row_bytes,
+        layout.depth_bytes,
     )
 
 

@@ -7,26 +7,27 @@ constexpr int WARPS_PER_CONSUMER = 1;
 // [fragment][octet of positions][channel g or g + 8][position 2 t or 2 t + 1], where a lane is 4 g + t.
 using Accumulators = float[Config::CONSUMER_CHANNELS / 16][Config::CONSUMER_PIXELS / 2];
 
-// A stage is [plane][tap][output channel][ROW_BYTES]. Channels past the end repeat the last, and are never stored.
+// A stage is [plane][tap][output channel][DEPTH_BYTES]. Channels past the end repeat the last, and are never stored.
 struct FilterLoader {
-  static constexpr int THREADS = 32, ROWS_AT_ONCE = THREADS / ROW_UNITS, COPIES = TILE_CHANNELS / ROWS_AT_ONCE;
+  static constexpr int THREADS = 32, ROW_LANES = DEPTH_BYTES / 16, ROWS_AT_ONCE = THREADS / ROW_LANES,
+                       COPIES = TILE_CHANNELS / ROWS_AT_ONCE;
 
   static DEVICE void load(const Params& params, const Tile& tile, int chunk, int first_tap, const FilterRing& ring,
                           int lane) {
     const Problem& p = params.problem;
     const Tiling& t = params.tiling;
-    const int row = lane / ROW_UNITS, byte = lane % ROW_UNITS * 16;
+    const int row = lane / ROW_LANES, byte = lane % ROW_LANES * 16;
     const int last_row = lesser<Index>(Index(p.out_channels) - 1 - tile.channel, TILE_CHANNELS);
     const bool wanted = chunk * CHUNK_CHANNELS + byte / int(sizeof(Operand)) < int(p.in_channels.value);
     const char* first = (const char*)p.weight + (tile.filter_group * p.out_channels + tile.channel) * t.filter_bytes +
-                        i64(chunk) * Config::ROW_BYTES + byte;
+                        i64(chunk) * DEPTH_BYTES + byte;
 #pragma unroll 1
     for (int part = 0; part < Config::PLANES * Config::STAGE_TAPS; part++) {
       const char* from =
           first + (first_tap + part % Config::STAGE_TAPS) * t.tap_bytes + part / Config::STAGE_TAPS * t.plane_bytes;
-      const u32 to = ring.stage() + (part * TILE_CHANNELS + row) * Config::ROW_BYTES + byte;
+      const u32 to = ring.stage() + (part * TILE_CHANNELS + row) * DEPTH_BYTES + byte;
       auto source = [&](int i) { return from + lesser(row + i * ROWS_AT_ONCE, last_row) * t.filter_bytes; };
-      auto place = [&](int i) { return swizzle<Config::ROW_BYTES>(to + i % 2 * 512) + i / 2 * 1024; };
+      auto place = [&](int i) { return swizzle<DEPTH_BYTES>(to + i % 2 * 512) + i / 2 * 1024; };
       constexpr int BATCH = lesser(COPIES, 8);
 #pragma unroll
       for (int i = 0; i < COPIES; i += BATCH) {
@@ -76,7 +77,7 @@ struct MainLoop {
 
   static DEVICE void multiply(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool add) {
     const int lane = thread_index() % 32;
-    const u32 filter_row = swizzle<Config::ROW_BYTES>(filter + lane % 16 * Config::ROW_BYTES + lane / 16 * 16);
+    const u32 filter_row = swizzle<DEPTH_BYTES>(filter + lane % 16 * DEPTH_BYTES + lane / 16 * 16);
     if (!add) {
 #pragma unroll
       for (int i = 0; i < FRAGMENTS * Config::CONSUMER_PIXELS / 2; i++) acc[i % FRAGMENTS][i / FRAGMENTS] = 0;
@@ -86,11 +87,11 @@ struct MainLoop {
     for (int tap = 0; tap < Config::STAGE_TAPS; tap++) {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * Config::ROW_BYTES;
 #pragma unroll
-      for (int depth = 0; depth < Config::ROW_BYTES; depth += 32) {
+      for (int depth = 0; depth < DEPTH_BYTES; depth += 32) {
         Bits<16> a[FRAGMENTS];
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++)
-          a[i] = load_matrices<4>((filter_row ^ depth) + (tap * TILE_CHANNELS + 16 * i) * Config::ROW_BYTES);
+          a[i] = load_matrices<4>((filter_row ^ depth) + (tap * TILE_CHANNELS + 16 * i) * DEPTH_BYTES);
 #pragma unroll
         for (int octet = 0; octet < Config::CONSUMER_PIXELS / 8; octet += 2) {
           const Bits<16> b = load_pixels(pixels, octet, depth);

@@ -7,6 +7,23 @@
 #include "halo/staged_moments.cuh"
 #include "halo/staging.cuh"
 
+// In E4M3 each filter was divided by a scale as it was packed. Those follow the packed filters.
+struct ScaledSteps : OutputSteps {
+  float scale;
+
+  static DEVICE ScaledSteps of(const Params& params, Index group, Index channel) {
+    const Problem& p = params.problem;
+    const float* scales = (const float*)((const char*)p.weight + params.tiling.plane_bytes);
+    const bool exists = channel < Index(p.out_channels);
+    return {OutputSteps::of(p, group, channel),
+            IS_FP8 ? load_float(scales + (group * Index(p.out_channels) + channel), exists) : 1};
+  }
+
+  DEVICE float apply(const Problem& p, float x, float residual) const {
+    return OutputSteps::apply(p, IS_FP8 ? x * scale : x, residual);
+  }
+};
+
 struct StagedEpilogue {
   static constexpr int FRAGMENTS = Config::CONSUMER_CHANNELS / PASS_CHANNELS,
                        FRAGMENT_PASSES = Config::CONSUMER_PIXELS / Config::PASS_PIXELS;
@@ -16,7 +33,7 @@ struct StagedEpilogue {
   const Params& params;
   Consumer consumer;
   u32 passes_done = 0;
-  OutputSteps steps[FRAGMENTS][2];  // unless SWAPPED, where a thread has too many channels to keep theirs
+  ScaledSteps steps[FRAGMENTS][2];  // unless SWAPPED, where a thread has too many channels to keep theirs
 
   DEVICE int my_channel() const { return consumer.thread / 32 * 16 + consumer.thread % 32 / 4; }
   DEVICE u32 buffer(int i) const {
@@ -36,7 +53,7 @@ struct StagedEpilogue {
 #pragma unroll
     for (int i = 0; !Config::SWAPPED && i < 2 * FRAGMENTS; i++) {
       const int channel = consumer.channel() + i / 2 * PASS_CHANNELS + i % 2 * 8 + my_channel();
-      steps[i / 2][i % 2] = OutputSteps::of(params.problem, tile.group, tile.channel + channel);
+      steps[i / 2][i % 2] = ScaledSteps::of(params, tile.group, tile.channel + channel);
     }
   }
 
@@ -114,7 +131,7 @@ struct StagedEpilogue {
   }
 
   // `acc` starts at the pass's first octet. Each store takes the longest run that a thread, or a warp, holds.
-  DEVICE void stage(const float* acc, const OutputSteps (&steps)[2], const Pass& pass) const {
+  DEVICE void stage(const float* acc, const ScaledSteps (&steps)[2], const Pass& pass) const {
     const Problem& p = params.problem;
     const int lane = consumer.thread % 32;
     if constexpr (STORES_MATRICES) {
@@ -148,10 +165,10 @@ struct StagedEpilogue {
 #pragma unroll
     for (int channel = 0; channel < PASS_CHANNELS; channel += 16) {
       auto channel_of = [&](int i) { return channel + i / 4 * 8 + lane % 4 * 2 + i % 2; };
-      OutputSteps steps[2][2];
+      ScaledSteps steps[2][2];
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        steps[i / 2][i % 2] = OutputSteps::of(p, pass.group, pass.channel + channel_of(i / 2 * 4 + i % 2));
+        steps[i / 2][i % 2] = ScaledSteps::of(params, pass.group, pass.channel + channel_of(i / 2 * 4 + i % 2));
 #pragma unroll
       for (int fragment = 0; fragment < Config::PASS_PIXELS / 64; fragment++) {
         const int position = 64 * fragment + consumer.thread / 32 * 16;

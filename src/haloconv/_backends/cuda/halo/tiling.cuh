@@ -61,9 +61,12 @@ struct alignas(64) Params {
 };
 #endif
 
-constexpr int CHUNK_CHANNELS = Config::ROW_BYTES / sizeof(Operand), ROW_UNITS = Config::ROW_BYTES / 16;
+// E4M3 fills the first half of each slot, which leaves room for 16-bit input to be rounded in place.
+constexpr bool IS_FP8 = SAME<Operand, E4M3>;
+constexpr int DEPTH_BYTES = Config::ROW_BYTES >> IS_FP8;  // of a slot, that are multiplied; and of a filter's row
+constexpr int CHUNK_CHANNELS = DEPTH_BYTES / sizeof(Operand), ROW_UNITS = Config::ROW_BYTES / 16;
 constexpr int TILE_CHANNELS = Config::CHANNEL_CONSUMERS * Config::CONSUMER_CHANNELS,
-              FILTER_PLANE_BYTES = Config::STAGE_TAPS * Config::FILTER_ROWS * Config::ROW_BYTES;
+              FILTER_PLANE_BYTES = Config::STAGE_TAPS * Config::FILTER_ROWS * DEPTH_BYTES;
 
 // The bank swizzle of the TMA and the tensor cores, for rows of LINE_BYTES. It acts on absolute addresses.
 // Widths that are no power of two have none, and need none.

@@ -110,9 +110,9 @@ struct SlabLoader {
 
 using TmaLoader = Pick<Config::PIXEL_MAJOR, SlabLoader, BoxLoader>;
 
-// For channels-last input with no stride, and a prologue or padding to mend. One thread has the TMA bring the box into
-// the halo stage, and the warps after its own rewrite it there; the raw ring has no stages, only the barriers between.
-// A thread keeps to one unit of channels, and so to the same operands.
+// For channels-last input with no stride, and a prologue, rounding or padding to mend. One thread has the TMA bring the
+// box into the halo stage, and the warps after its own rewrite it there; the raw ring has no stages, only the barriers
+// between. A thread keeps to one unit of channels, and so to the same operands.
 template <class T>  // a template, so that it is compiled only where it is used
 struct RewritingLoader : BoxLoader {
   static constexpr int ARRIVALS = greater(Config::LOADER_THREADS - 32, 32), SLOTS_APART = ARRIVALS / ROW_UNITS,
@@ -163,6 +163,7 @@ struct RewritingLoader : BoxLoader {
   }
 
   DEVICE void rewrite(const Problem& p, u32 first, u64 mask, const InputSteps (&steps)[UNIT_TERMS]) const {
+    const u32 moved = worker % ROW_UNITS * 16 ^ worker % ROW_UNITS * UNIT_BYTES;  // to where a shorter unit goes
 #pragma unroll 1
     for (int task = 0; task < TASKS; task += BATCH, first += BATCH * ARRIVALS * 16, mask >>= BATCH) {
       RawUnits<T, UNIT_TERMS, true> held[BATCH] = {};
@@ -173,9 +174,10 @@ struct RewritingLoader : BoxLoader {
       Unit units[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; i++) units[i] = held[i].unit(0, [&](int c, float x) { return steps[c].apply(p, x); });
+      if constexpr (IS_FP8) sync_warp();  // other lanes have read that place
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
-        if (mask >> i & 1) store_unit(first + i * ARRIVALS * 16, units[i], 0);
+        if (mask >> i & 1) store_unit((first ^ moved) + i * ARRIVALS * 16, units[i], 0);
       }
     }
   }
@@ -192,7 +194,7 @@ struct RewritingLoader : BoxLoader {
         load_steps(params.problem, i, channel, steps);
         if (i == 0) landed.wait_until_full();
         if constexpr (MENDS) mend(params.problem, i, channel, first);
-        if constexpr (Config::HAS_PROLOGUE)
+        if constexpr (Config::HAS_PROLOGUE || IS_FP8)
           rewrite(params.problem, first, present[i], steps);
         else if (!SAME<T, Operand> && mended[i])  // the TMA has rounded the others to TF32
           rewrite(params.problem, first, mended[i], steps);
@@ -296,7 +298,7 @@ struct TransposingLoader : Boxes {
           values[c] = steps[u * UNIT_TERMS + c].apply(p, widen<Input>(load_shared<sizeof(Input)>(from)));
         }
         const Unit unit = Config::HAS_PROLOGUE && !shows_a_pixel(p, piece, down, right) ? Unit{} : unit_of(values);
-        store_unit(stage + piece * PIECE_BYTES + (slot ^ (first_unit + u) * 16), unit,
+        store_unit(stage + piece * PIECE_BYTES + (slot ^ (first_unit + u) * UNIT_BYTES), unit,
                    Config::HALO_BYTES / Config::PLANES);
       }
     }
@@ -331,7 +333,7 @@ struct TransposingLoader : Boxes {
         }
         const bool is_mended = mends(X) && u32(of_piece(x, piece) + right(task) + e) >= u32(p.in_size[X]);
         if (exists(task) && has_slot(right(task) + e) && !is_mended)
-          store_unit(stage + piece * PIECE_BYTES + (slot ^ (first_unit + u) * 16), unit,
+          store_unit(stage + piece * PIECE_BYTES + (slot ^ (first_unit + u) * UNIT_BYTES), unit,
                      Config::HALO_BYTES / Config::PLANES);
       }
     }

@@ -11,7 +11,7 @@ constexpr int WGMMA_COLUMNS = Config::SWAPPED ? Config::CONSUMER_CHANNELS : Conf
 // [fragment][octet of columns][row g or g + 8][column 2 t or 2 t + 1], where a lane is 4 g + t.
 using Accumulators = float[Config::CONSUMER_CHANNELS * Config::CONSUMER_PIXELS / WGMMA_COLUMNS / 64][WGMMA_COLUMNS / 2];
 
-// A stage is [plane][tap][FILTER_ROWS output channels][ROW_BYTES]. The TMA is slow to fill in zeros, so where a
+// A stage is [plane][tap][FILTER_ROWS output channels][DEPTH_BYTES]. The TMA is slow to fill in zeros, so where a
 // layer has fewer channels than the tile, so has the stage. The other rows multiply whatever follows, and are never
 // stored.
 struct FilterLoader {
@@ -44,7 +44,7 @@ struct MainLoop {
     for (int tap = 0; tap < Config::STAGE_TAPS; tap++) {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * Config::ROW_BYTES;
 #pragma unroll
-      for (int depth = 0; depth < Config::ROW_BYTES; depth += 32) {
+      for (int depth = 0; depth < DEPTH_BYTES; depth += 32) {
         auto positions = [&](int octet) {
           return Config::PIXEL_MAJOR
                      ? descriptor<SLAB_LINE_BYTES>(halo + depth / 2 * SLAB_LINE_BYTES, 8 * SLAB_LINE_BYTES, SLAB_BYTES)
@@ -52,8 +52,8 @@ struct MainLoop {
                                                      OCTET_SLOTS * Config::ROW_BYTES);
         };
         auto channels = [&](int first) {
-          return descriptor<Config::ROW_BYTES>(filter + (tap * Config::FILTER_ROWS + first) * Config::ROW_BYTES + depth,
-                                               8 * Config::ROW_BYTES);
+          return descriptor<DEPTH_BYTES>(filter + (tap * Config::FILTER_ROWS + first) * DEPTH_BYTES + depth,
+                                         8 * DEPTH_BYTES);
         };
         const u64 columns = Config::SWAPPED ? channels(0) : positions(0);
 #pragma unroll

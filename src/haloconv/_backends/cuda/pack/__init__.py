@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from haloconv._backends.cuda.common import geometry, params
 from haloconv._backends.cuda.common.launch import Launch
 from haloconv._backends.cuda.common.source import Setting, stub
-from haloconv._core.problem import Axis, Digit, Operand, Problem, ceil_div
+from haloconv._core.problem import Axis, Digit, Operand, Problem, ceil_div, round_up
 from haloconv._core.strides import widest_run
 
 _THREADS = 128
@@ -16,7 +16,10 @@ _MOST_THREAD_TAPS = 27  # a thread holds a unit of each in its registers
 
 @dataclass(frozen=True)
 class Packing:
-    """[plane][filter][tap][channel]. With three planes, float32 is split into bfloat16 parts."""
+    """[plane][filter][tap][channel]. With three planes, float32 is split into bfloat16 parts.
+
+    In e4m3, a float32 scale for each filter follows.
+    """
 
     operand: str
     planes: int
@@ -33,7 +36,15 @@ class Packing:
 
     @property
     def tap_bytes(self) -> int:
-        return 32 * ceil_div(self.channels, 2 * self.unit_channels)
+        return 32 * ceil_div(self.channels, self._step_channels)
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.operand == "e4m3"
+
+    @property
+    def _step_channels(self) -> int:
+        return 2 * self.unit_channels << self.is_fp8
 
     @property
     def plane_bytes(self) -> int:
@@ -41,7 +52,7 @@ class Packing:
 
     @property
     def nbytes(self) -> int:
-        return self.planes * self.plane_bytes
+        return self.planes * self.plane_bytes + 4 * self.filters * self.is_fp8
 
     def __str__(self) -> str:
         kind = "split " * (self.planes > 1) + "subpixel " * self.subpixel + "phased " * bool(self.tap_places)
@@ -62,11 +73,12 @@ class Packing:
             matrix is not None
             and not (weight.folds or self.tap_places)
             and self.taps <= _MOST_THREAD_TAPS
-            and self.channels % (2 * self.unit_channels) == 0
+            and self.channels % self._step_channels == 0
             and widest_run(matrix, 1) >= min(16 // weight.item_bytes, self.unit_channels)
         )
         thread_taps = math.prod(weight.shape[2:]) if wide or self.subpixel else 1
-        tasks = weight.shape[0] * math.prod(weight.shape[2:]) // thread_taps * self.tap_bytes // 16
+        units = round_up(self.channels, self._step_channels) // self.unit_channels
+        tasks = weight.shape[0] * math.prod(weight.shape[2:]) // thread_taps * units
         large = params.is_large(problem, tasks)
         settings: dict[str, Setting] = {
             **params.layer_constants(problem, large),
@@ -81,15 +93,15 @@ class Packing:
             "REORDERS_TAPS": bool(self.tap_places),
             "TAP_PLACE": self.tap_places or (0,),
         }
-        counts = self.tap_bytes // 16, weight.shape[0]
+        counts = units, weight.shape[0]
         own = (*params.divisors(counts, large), tasks, self.plane_bytes)
         values = params.problem_values(problem, large) + own
         return Launch(
             "haloconv_pack",
             stub("pack/pack.cu", settings),
-            ceil_div(tasks, _THREADS),
+            self.filters if self.is_fp8 else ceil_div(tasks, _THREADS),
             _THREADS,
-            0,
+            _THREADS // 8 * self.is_fp8,
             params.problem_pointers(problem),
             values,
         )

@@ -16,7 +16,7 @@ from haloconv._backends.cuda.runtime.driver import checked, cu
 
 _NULLS = itertools.repeat(0)
 _MOST_HEADS = 32  # ready tensor maps and pointers that a kernel keeps
-_MAP_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32", "tf32": "TFLOAT32"}
+_MAP_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32", "tf32": "TFLOAT32", "e4m3": "UINT8"}
 _PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
