@@ -2,8 +2,8 @@
 
     python benchmarks/fp8_quality.py stabilityai/sd-vae-ft-mse float16 [PICTURE.png]
 
-Photographs of 512x512 are encoded and decoded in float32. Their latents are then decoded in that dtype: by haloconv with
-FP8, and by PyTorch with the same layers' operands rounded as haloconv rounds them.
+Photographs of 512x512 are encoded and decoded in float32. Their latents are then decoded in that dtype: by haloconv
+with FP8, and by PyTorch with the same layers' operands rounded as haloconv rounds them.
 """
 
 import copy
