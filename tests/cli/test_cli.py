@@ -154,7 +154,7 @@ def test_a_wrong_element_is_named_and_fails_the_command(run, wrong_corner, comma
     [
         ("bench vea", "'vea' is not a file, a suite (ggml,"),
         ("bench .", ". cannot be read"),
-        ("bench layers.csv --mode fp8", "--mode='fp8' is not one of 'fp32',"),
+        ("bench layers.csv --mode fp4", "--mode='fp4' is not one of 'fp32',"),
         ("bench layers.csv --format xml", "--format='xml' is not one of 'table', 'ggml'"),
         ("bench layers.csv --device tpu", "--device tpu is not cpu, cuda, "),
         ("bench layers.csv --device cuda:99", "--device cuda:99"),

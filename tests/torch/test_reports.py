@@ -31,7 +31,7 @@ def test_explain_has_a_row_for_each_convolution():
         head, *rows = str(haloconv.torch.explain(model, torch.randn(1, 3, 8, 8), scale=2)).splitlines()
         assert head.split()[:3] == ["Convolution", "Kernel", "Absorbed"]
         assert [" ".join(row.split()) for row in rows] == [
-            "stem.0 tiled batch_norm, relu after: erf cannot be absorbed",
+            "stem.0 tiled batch_norm, relu after: erf cannot be absorbed no: it has fewer than 64 channels or filters",
             "kept haloconv it is in a subgraph, such as a checkpoint's",
             "wide PyTorch haloconv has no kernels for torch.float64",
         ]
