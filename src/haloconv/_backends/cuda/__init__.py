@@ -11,6 +11,7 @@ from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
 from haloconv._backends.cuda.common.launch import Launch
 from haloconv._backends.cuda.common.operands import why_no_fp8, why_no_tensor_cores
+from haloconv._backends.cuda.common.program import CudaProgram
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.direct import window
@@ -108,9 +109,7 @@ def target(ordinal: int) -> Target:
 
 
 def build(choice: CudaChoice[Any], ordinal: int) -> Program:
-    from haloconv._backends.cuda.runtime.program import CudaProgram
-
-    return CudaProgram(choice, ordinal)
+    return CudaProgram(choice, functools.partial(kernel, ordinal=ordinal))
 
 
 def start_compiling(launches: Iterable[Launch], ordinal: int) -> list[Launch]:
@@ -133,7 +132,7 @@ def load(launches: Iterable[Launch], ordinal: int) -> None:
 
 
 def kernel(launch: Launch, ordinal: int) -> Callable[[Addresses, int], None]:
-    """A launch that is no convolution, to call with its addresses and a stream."""
+    """One launch, to call with its addresses and a stream."""
     from haloconv._backends.cuda.runtime.program import Kernel
 
     return Kernel(launch, ordinal)

@@ -51,6 +51,11 @@ class Target:
     def arch(self) -> str:
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
 
+    @property
+    def starts_early(self) -> bool:
+        """Whether launches may overlap the one before. That is safe, as every kernel calls wait_for_predecessor()."""
+        return self.capability >= 90
+
     @cached
     def rates(self) -> Architecture:
         """A GPU that is not in the table counts as the nearest one before it."""

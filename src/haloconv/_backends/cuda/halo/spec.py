@@ -18,7 +18,7 @@ from haloconv._backends.cuda.pack import Packing
 from haloconv._core.caches import cached
 from haloconv._core.problem import Problem, ceil_div
 
-_READY_TOKEN = secrets.randbits(64) | 1  # see `stream_k.cuh`
+READY_TOKEN = secrets.randbits(64) | 1  # see `stream_k.cuh`
 
 
 def is_large(layout: Layout, problem: Problem, grid: Grid, *counts: int) -> bool:
@@ -85,7 +85,7 @@ def loader_values(layout: Layout, problem: Problem, grid: Grid, large: bool) -> 
     return (
         *params.problem_values(seen, large),
         *params.divisors(divisors, large),
-        *(grid.tiles, grid.shared_tiles, _READY_TOKEN),
+        *(grid.tiles, grid.shared_tiles, READY_TOKEN),
         *(*maps.filter_strides(access), maps.output_row_pixels(problem)),
     )
 

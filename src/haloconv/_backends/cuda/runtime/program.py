@@ -5,45 +5,19 @@ import functools
 import itertools
 import struct
 import threading
-from dataclasses import replace
-from typing import Any
 
 from haloconv._backends import Addresses
-from haloconv._backends.cuda.common.launch import MAP_BYTES, Launch, TensorMap
-from haloconv._backends.cuda.common.spec import CudaChoice
-from haloconv._backends.cuda.runtime import driver, modules
+from haloconv._backends.cuda.common.launch import MAP_BYTES, Launch
+from haloconv._backends.cuda.runtime import driver, modules, tensor_maps
 from haloconv._backends.cuda.runtime.driver import checked, cu
 
 _NULLS = itertools.repeat(0)
 _MOST_HEADS = 32  # ready tensor maps and pointers that a kernel keeps
-_MAP_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "FLOAT32", "tf32": "TFLOAT32", "e4m3": "UINT8"}
-_PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
-
 
 # The calls that every launch makes go through ctypes with ready arguments, at a third of the bindings' cost.
 _LAUNCH = driver.entry_point("cuLaunchKernelEx", blocks=True)
 _GET_CONTEXT = driver.entry_point("cuCtxGetCurrent")
 _REPLACE_ADDRESS = driver.entry_point("cuTensorMapReplaceAddress")
-
-
-def _encode(view: TensorMap, address: int) -> bytes:
-    encoded = checked(
-        cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[view.dtype]}"),
-            len(view.sizes),
-            address,
-            [cu.cuuint64_t(size) for size in view.sizes],
-            [cu.cuuint64_t(stride) for stride in view.strides],
-            [cu.cuuint32_t(size) for size in view.box],
-            [cu.cuuint32_t(step) for step in view.steps],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[view.swizzle_bytes]}"),
-            _PROMOTION,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    )
-    return ctypes.string_at(encoded.getPtr(), MAP_BYTES)
 
 
 class Kernel:
@@ -79,7 +53,7 @@ class Kernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
         config.sharedMemBytes = launch.shared_bytes
-        if driver.target(ordinal).capability >= 90:  # safe, as every kernel calls wait_for_predecessor()
+        if driver.target(ordinal).starts_early:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
@@ -95,7 +69,7 @@ class Kernel:
             return
         for i, view, encoded in self._maps:
             if not before:
-                ctypes.memmove(encoded, _encode(view, addresses[i]), MAP_BYTES)
+                ctypes.memmove(encoded, tensor_maps.encode(view, addresses[i]), MAP_BYTES)
             elif addresses[i] != before[i] and (status := _REPLACE_ADDRESS(encoded, ctypes.c_void_p(addresses[i]))):
                 checked((cu.CUresult(status),))
         struct.pack_into(f"{len(addresses)}Q", self._head, self._launch.pointers_offset, *addresses)
@@ -120,34 +94,3 @@ class Kernel:
             else:
                 with driver.current(self._ordinal):
                     self._launch_here(addresses, stream)
-
-
-class CudaProgram:
-    def __init__(self, choice: CudaChoice[Any], ordinal: int) -> None:
-        self._choice, self._ordinal = choice, ordinal
-        self._main = Kernel(choice.launch, ordinal)
-        self._copies = [(copy.pointer, copy.offset, Kernel(copy.launch, ordinal)) for copy in choice.copies]
-        self._join = Kernel(join, ordinal) if (join := choice.join_launch) else None
-        self._packers: dict[int, Kernel] = {}
-        if choice.packing:
-            self._packer(choice.spec.layer.weight.alignment % 16)
-
-    def _packer(self, misalignment: int) -> Kernel:
-        packing, problem = self._choice.packing, self._choice.spec.layer
-        assert packing is not None
-        launch = packing.launch(
-            replace(problem, weight=replace(problem.weight, alignment=misalignment & -misalignment or 16))
-        )
-        return self._packers.setdefault(misalignment, Kernel(launch, self._ordinal))
-
-    def pack(self, weight: int, packed: int, stream: int) -> None:
-        (self._packers.get(weight % 16) or self._packer(weight % 16))({"weight": weight, "output": packed}, stream)
-
-    def run(self, addresses: Addresses, stream: int) -> None:
-        for name, offset, copy in self._copies:
-            place = addresses["workspace"] + offset
-            copy({"input": addresses[name], "output": place}, stream)
-            addresses = addresses | {name: place}
-        self._main(addresses, stream)
-        if self._join:
-            self._join(addresses, stream)

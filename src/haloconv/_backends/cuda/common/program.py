@@ -1,0 +1,42 @@
+"""The order of a choice's launches, and the addresses that each gets. A GPU runs them, or an export notes them down."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from haloconv._backends import Addresses
+from haloconv._backends.cuda.common.launch import Launch
+from haloconv._backends.cuda.common.spec import CudaChoice
+
+Ready = Callable[[Addresses, int], None]  # one launch, to call with the arrays' addresses and a stream
+
+
+class CudaProgram:
+    def __init__(self, choice: CudaChoice[Any], ready: Callable[[Launch], Ready]) -> None:
+        self._choice, self._ready = choice, ready
+        self._main = ready(choice.launch)
+        self._copies = [(copy.pointer, copy.offset, ready(copy.launch)) for copy in choice.copies]
+        self._join = ready(join) if (join := choice.join_launch) else None
+        self._packers: dict[int, Ready] = {}
+        if choice.packing:
+            self._packer(choice.spec.layer.weight.alignment % 16)
+
+    def _packer(self, misalignment: int) -> Ready:
+        packing, problem = self._choice.packing, self._choice.spec.layer
+        assert packing is not None
+        launch = packing.launch(
+            replace(problem, weight=replace(problem.weight, alignment=misalignment & -misalignment or 16))
+        )
+        return self._packers.setdefault(misalignment, self._ready(launch))
+
+    def pack(self, weight: int, packed: int, stream: int) -> None:
+        (self._packers.get(weight % 16) or self._packer(weight % 16))({"weight": weight, "output": packed}, stream)
+
+    def run(self, addresses: Addresses, stream: int) -> None:
+        for name, offset, copy in self._copies:
+            place = addresses["workspace"] + offset
+            copy({"input": addresses[name], "output": place}, stream)
+            addresses = addresses | {name: place}
+        self._main(addresses, stream)
+        if self._join:
+            self._join(addresses, stream)
