@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).parent.parent / "src" / "haloconv"
 LAYERS = [  # from the top; "" is the package itself
     "__main__",
     "_cli",
+    "_export",
     "_bench",
     "",
     "torch vulkan",

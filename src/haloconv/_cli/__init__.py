@@ -8,18 +8,18 @@ from collections.abc import Sequence
 import typer
 from rich.text import Text
 
-from haloconv._cli import bench, check, explain, info, tune
+from haloconv._cli import bench, check, explain, export, info, tune
 from haloconv._cli.console import stderr
 from haloconv._core.errors import ArgumentError, BackendError
 
 app = typer.Typer(
-    help="Time, check, tune and explain haloconv's convolutions.",
+    help="Time, check, tune, explain and export haloconv's convolutions.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in bench.bench, check.check, tune.tune, explain.explain, info.info:
+for _command in bench.bench, check.check, tune.tune, explain.explain, export.export, info.info:
     app.command()(_command)
 
 
