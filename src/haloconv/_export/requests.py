@@ -5,14 +5,14 @@ import struct
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from haloconv._arguments.describe import describe, operand_of
+from haloconv._arguments.describe import describe
 from haloconv._arguments.fusion import activation_of
-from haloconv._arrays import Device, View
+from haloconv._arrays import Device
 from haloconv._arrays.numpy import NUMPY
 from haloconv._bench.cases import OPERATIONS, PER_AXIS, Case, Mode, Storage
 from haloconv._core.errors import ArgumentError
 from haloconv._core.problem import ITEM_BYTES, MAX_ALIGNMENT, PRECISIONS, DType, Problem
-from haloconv._core.strides import channels_last_order
+from haloconv._core.strides import channels_last_order, dense_strides, telling_strides
 
 # A key has places in these and in OPERATIONS and PRECISIONS, which are the values of the header's enumerations.
 DTYPES = ("float32", "float16", "bfloat16")
@@ -54,6 +54,9 @@ class Request:
     filter_misalignment: int = 0  # bytes
     epilogue: Epilogue = Epilogue()  # noqa: RUF009 - a tuple
 
+    def __post_init__(self) -> None:
+        self.problem()  # what the library refuses is told before any planning, and with a log's line
+
     @staticmethod
     def of(case: Case, mode: Mode, epilogue: Epilogue) -> "Request":
         # ggml's CONV_2D writes channels-first whatever it reads.
@@ -78,26 +81,22 @@ class Request:
             arrays["residual"] = arrays["output"]
         return arrays
 
-    def _views(self) -> dict[str, View]:
-        return {name: storage.view(Device("cpu")) for name, storage in self.storage.items()}
-
     def problem(self) -> Problem:
         if self.case.op == "filter_gradient" and (any(self.epilogue) or self.dtype != self.filter_dtype):
             raise ArgumentError(f"{self.case.label} is a filter gradient, which takes one dtype and no epilogue")
         options = self.case.options(Mode("", self.dtype, self.filter_dtype))
         options = options._replace(precision=self.precision, activation=self.epilogue.activation_option())
-        return describe(NUMPY, self._views(), options)[0]
+        views = {name: storage.view(Device("cpu")) for name, storage in self.storage.items()}
+        return describe(NUMPY, views, options)[0]
 
     def in_plainest_orders(self) -> "Request":
         """Axes of one element can make two orders the same. The ggml adapter, which sees strides, names the first."""
 
-        def strides(orders: tuple[str, ...], name: str) -> tuple[int, ...]:
-            return operand_of(replace(self, orders=orders)._views()[name]).strides
+        def first(shape: tuple[int, ...], given: str) -> str:
+            strides = [telling_strides(shape, dense_strides(shape, _axes(order, len(shape)))) for order in ORDERS]
+            return ORDERS[strides.index(strides[ORDERS.index(given)])]
 
-        def first(name: str) -> str:
-            return next(order for order in ORDERS if strides((order,) * 3, name) == strides(self.orders, name))
-
-        return replace(self, orders=tuple(map(first, ("input", "weight", "output"))))
+        return replace(self, orders=tuple(map(first, self.case.shapes, self.orders)))
 
     @property
     def key(self) -> bytes:

@@ -14,7 +14,7 @@ from haloconv._core.errors import ArgumentError, one_of
 from haloconv._core.problem import ITEM_BYTES, MAX_ALIGNMENT, PRECISIONS, ceil_div
 from haloconv._export.requests import DTYPES, ORDERS, Epilogue, Request
 
-_ROW = re.compile(r"\bHALOCONV\(([^()]*)(\)?)")  # as c/problem.h writes it
+_ROW = re.compile(r"HALOCONV\(([^()]*)(\)?)")  # as c/problem.h writes it
 _COUNTS = ("n", "c", "k", "groups")
 _ORDER_FIELDS = ("input_order", "filter_order", "output_order")
 _FIELDS = (
@@ -44,15 +44,13 @@ def _row(text: str, closing: str) -> Request:
         one_of(name, fields[name], allowed)
     offsets = tuple(map(str, range(0, MAX_ALIGNMENT, ITEM_BYTES[fields["filter_type"]])))
     bias, residual = (one_of(name, fields[name], ("0", "1")) == "1" for name in ("bias", "residual"))
-    request = Request(
+    return Request(
         Case(op=fields["op"], **given),
         *(fields["type"], fields["filter_type"], fields["precision"]),
         tuple(one_of(name, fields[name], ORDERS if name == "filter_order" else ORDERS[:2]) for name in _ORDER_FIELDS),
         int(one_of("filter_misalignment", fields["filter_misalignment"], offsets)),
         Epilogue(bias, residual, fields["activation"]),
     )
-    request.problem()  # what the library refuses is told here, with its line
-    return request
 
 
 def read_log(text: str, source: str, warn: Warn) -> list[Request]:
@@ -78,7 +76,10 @@ def _text_of(argument: str, warn: Warn) -> tuple[str, str] | None:
     if argument == "-":
         return case_files._decode(sys.stdin.buffer.read(), "stdin", warn), "stdin"
     if argument not in case_files.SUITES and (path := case_files.input_path(argument)):
-        return case_files._decode(path.read_bytes(), argument, warn), argument
+        try:
+            return case_files._decode(path.read_bytes(), argument, warn), argument
+        except OSError as error:
+            raise ArgumentError(f"{path} cannot be read: {error.strerror}") from None
     return (argument, "arguments") if _ROW.search(argument) else None
 
 

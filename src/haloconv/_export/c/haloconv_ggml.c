@@ -127,7 +127,7 @@ static haloconv_status find_plan(const haloconv_bundle* bundle, const struct ggm
   const bool is_mixed = problem.type != problem.filter_type;
   if (problem.type < 0 || problem.filter_type < 0 || node->type != image->type ||
       (is_mixed && problem.type != HALOCONV_FLOAT32))
-    return REFUSE("no kernel takes %s input and a %s filter to a %s result", ggml_type_name(image->type),
+    return REFUSE("no kernel has the types input=%s, filter=%s and result=%s", ggml_type_name(image->type),
                   ggml_type_name(weights->type), ggml_type_name(node->type));
   problem.precision = is_mixed ? HALOCONV_HALF : HALOCONV_FP32;
 

@@ -1,0 +1,156 @@
+"""The adapter on real ggml tensors. GGML_PREFIX names a folder with ggml's include/ and lib/."""
+
+import functools
+import re
+import statistics
+
+import c_programs
+import numpy as np
+import pytest
+from c_programs import EXAMPLES, PROGRAMS, export, ggml_program, launches_in, on_mock, run
+
+import haloconv
+from haloconv._bench import case_files, timing
+from haloconv._bench.cases import GGML_MODES
+from haloconv._bench.ggml_logs import ggml_call
+from haloconv._bench.machine import open_machine
+from haloconv._bench.workload import Workload
+from haloconv._export import sources
+
+# As examples/c/ggml_layer.h reads them. No two axes have the same settings, so a swap would show.
+LAYERS = """\
+CONV_2D f32 whcn 0  11 9 5 2  3 2 5 4  2 1 0 1 1 3
+CONV_2D f16 whcn 3  11 9 5 2  3 2 5 4  1 2 2 0 2 1
+CONV_2D f16 cwhn 0  11 9 5 2  3 2 5 4  2 1 0 1 1 3
+CONV_2D f32 cwhn 0  11 9 1 2  1 1 1 4  1 1 0 0 1 1
+CONV_2D_DW f32 whcn 0  11 9 5 2  3 2 1 5  2 1 0 1 1 3
+CONV_2D_DW f16 cwhn 0  11 9 5 2  3 2 1 5  1 2 2 0 2 1
+CONV_3D f16 whcn 0  11 9 8 6  3 2 4 15  1 2 3 2 0 1 3 2 1  3 2 5
+CONV_TRANSPOSE_1D f32 whcn 0  11 5 1 1  4 3 5 1  2 0 1
+CONV_TRANSPOSE_2D f16 whcn 0  11 9 5 1  3 2 4 5  2
+"""
+
+
+def line_of(case, type_kernel):
+    sizes = case.w, case.h, case.c, case.n, case.s, case.r, case.c, case.k
+    settings = (value for pair in (case.stride, case.padding, case.dilation) for value in pair[::-1])
+    return f"CONV_2D {type_kernel} {'cwhn' if case.cwhn else 'whcn'} 0 {' '.join(map(str, (*sizes, *settings)))}\n"
+
+
+def describe(bundle, layers, folder):
+    program = ggml_program(PROGRAMS / "describe_nodes.cpp")
+    return run(program, bundle, input=layers, cwd=folder, env=on_mock("h100")).stdout
+
+
+def saved_array(path, storage):
+    stored = np.fromfile(path, storage.dtype).reshape([storage.shape[axis] for axis in storage.order])
+    return stored.transpose(np.argsort(storage.order))
+
+
+def test_the_problems_that_it_describes_give_ggmls_results(tmp_path):
+    """On the same bytes, read as each row says."""
+    requests = sources.read_log(describe(c_programs.sources() / "haloconv.bundle", LAYERS, tmp_path), "log", print)
+    assert [request.filter_misalignment for request in requests] == [0, 6] + [0] * 7
+    assert [request.precision == "half" for request in requests] == [" f16 " in line for line in LAYERS.splitlines()]
+    for number, request in enumerate(requests):
+        case, storage = request.case, request.storage
+        input, weight, expected = (saved_array(tmp_path / f"{number}.{name}", storage[name]) for name in storage)
+        function = getattr(haloconv, f"conv{'_transpose' * (case.op == 'transposed')}{case.rank}d")
+        settings = {name: getattr(case, name) for name in ("stride", "padding", "dilation", "groups")}
+        assert expected.std() > 0.1
+        np.testing.assert_allclose(function(input, weight.astype("float32"), **settings), expected, atol=1e-5)
+
+
+def test_an_export_of_ggmls_own_lines_covers_their_nodes(tmp_path):
+    """Also where axes of one element make two orders the same."""
+    form = (
+        "CONV_2D(ne_input=[11,9,{0},2],ne_kernel=[{1},{1},{0},4],type_kernel=f16,"
+        "stride0=2,stride1=1,padding0=0,padding1=1,dilation0=1,dilation1=1,cwhn={2})"
+    )
+    cases = case_files.load([form.format(*each) for each in ((5, 3, 0), (5, 3, 1), (1, 3, 1), (1, 1, 1))], print)
+    with c_programs.without_nvrtc():
+        assert export(*(ggml_call(case, case.mode) for case in cases), "--card=h100", f"--output={tmp_path}") == 0
+    layers = "".join(line_of(case, "f16") for case in cases)
+    assert describe(tmp_path / "haloconv.bundle", layers, tmp_path) == "supported\n" * len(cases)
+
+
+def test_nodes_that_no_export_would_help_get_a_reason(tmp_path):
+    include, libraries = c_programs.ggml_flags()
+    adapter = c_programs.compiled("haloconv_ggml.c", *c_programs.SANITIZED, *include)
+    body = """
+        must(haloconv_open_file(arguments[1], 0, &bundle));
+        struct ggml_context* c = ggml_init((struct ggml_init_params){1 << 20, NULL, true});
+        struct ggml_tensor *x = ggml_new_tensor_4d(c, GGML_TYPE_F32, 9, 9, 4, 2), *changed = CONV(W(F32), x);
+        changed->op_params[0] = 2;
+        const struct ggml_tensor* nodes[] = {ggml_relu(c, x), CONV(W(I32), x), CONV(W(F32), ggml_transpose(c, x)),
+            CONV(W(F32), ggml_reshape_4d(c, ggml_view_1d(c, x, 324, 4), 9, 9, 4, 1)), changed, NULL};
+        for (int i = 0; i < 6; i++) {
+          size_t bytes = 1;
+          if (haloconv_ggml_supports(bundle, nodes[i], &bytes) || bytes) return 1;
+          show(haloconv_ggml_compute(bundle, nodes[i], NULL, 0, NULL));
+        }
+        ggml_free(c);"""
+    before = """#include "ggml.h"
+        #include "haloconv_ggml.h"
+        #define W(type) ggml_new_tensor_4d(c, GGML_TYPE_##type, 3, 3, 4, 4)
+        #define CONV(filter, input) ggml_conv_2d_direct(c, filter, input, 1, 1, 0, 0, 1, 1)"""
+    program = c_programs.program(body, before, more=(*include, adapter, *libraries))
+    out = run(program, c_programs.sources() / "haloconv.bundle", env=on_mock("h100")).stdout
+    assert c_programs.statuses_in(out) == [
+        (1, "the node is UNARY, which is no convolution"),
+        (1, "no kernel has the types input=f32, filter=i32 and result=f32"),
+        *[(1, "the input is not dense, or not aligned to 16 bytes")] * 2,
+        (1, "the sizes of this CONV_2D are empty, too large, or at odds with its op_params"),
+        (2, "node is NULL"),
+    ]
+
+
+def export_for(example, folder, *options):
+    """As a user does: run once on a bundle that lacks the layers, and export the output."""
+    assert export("1 1 1 1 1 1 1 0 1 1 1", *options, f"--output={folder}") == 0
+    (folder / "log.txt").write_text(example(status=3).stdout)
+    assert export(folder / "log.txt", *options, f"--output={folder}") == 0
+
+
+def test_the_example_launches_every_layer_and_sees_that_the_mock_computes_nothing(tmp_path):
+    program = ggml_program(EXAMPLES / "ggml_layers.cpp")
+    example = functools.partial(run, program, tmp_path / "haloconv.bundle", input=LAYERS, env=on_mock("rtx4090"))
+    with c_programs.without_nvrtc():
+        export_for(example, tmp_path, "--card=rtx4090")
+    *layers, _ = example(status=1).stdout.split(": WRONG, error inf")
+    assert len(layers) == len(LAYERS.splitlines()) and all(map(launches_in, layers))
+
+
+@pytest.mark.gpu
+def test_the_first_example_on_a_gpu(tmp_path):
+    program, arguments = c_programs.first_example()
+    assert export(*arguments, f"--output={tmp_path}") == 0
+    assert run(program, tmp_path / "haloconv.bundle").stdout == "The corner is 257, and should be 257.\n"
+
+
+@pytest.mark.gpu
+def test_every_kind_of_node_matches_ggml_on_a_gpu(tmp_path):
+    program = ggml_program(EXAMPLES / "ggml_layers.cpp", "-O2")
+    example = functools.partial(run, program, tmp_path / "haloconv.bundle", input=LAYERS)
+    export_for(example, tmp_path)
+    assert example().stdout.count(": ok,") == len(LAYERS.splitlines())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("type_kernel", ["f16", "f32"])
+@pytest.mark.parametrize("suite", ["ggml", "vae"])
+def test_suites_match_ggml_and_keep_pythons_speed_on_a_gpu(suite, type_kernel, tmp_path):
+    """With -s it prints each layer's times. Nothing else may use the GPU meanwhile."""
+    cases, mode = case_files.suite(suite), GGML_MODES[type_kernel]
+    program, layers = ggml_program(EXAMPLES / "ggml_layers.cpp", "-O2"), (line_of(case, type_kernel) for case in cases)
+    assert export(suite, f"--mode={mode.name}", f"--output={tmp_path}") == 0
+    out = run(program, tmp_path / "haloconv.bundle", input="".join(layers)).stdout
+    rows = [tuple(map(float, row)) for row in re.findall(r": ok, error (\S+), device (\S+) us, host (\S+) us", out)]
+    machine, ratios = open_machine("cuda"), []
+    for case, (error, device_us, host_us) in zip(cases, rows, strict=True):
+        call = Workload.random(case, mode, machine).call()
+        python_us = timing.time_layers({"haloconv": call}, machine)["haloconv"].seconds * 1e6
+        ratios.append(device_us / python_us)
+        print(f"{case.label}: error {error:.1e}, {device_us} us, {ratios[-1]:.3f} of Python's, host {host_us} us")
+    assert statistics.geometric_mean(ratios) < 1.03
+    assert max(host_us for *_, host_us in rows) < 10
