@@ -104,7 +104,7 @@ static int run(const haloconv_bundle* bundle, const std::string& line, CUstream 
   ggml_tensor *node = layer.node, *filter = node->src[0], *input = node->src[1];
   size_t workspace_bytes;
   if (!haloconv_ggml_supports(bundle, node, &workspace_bytes)) return std::printf("%s\n", haloconv_message()), 3;
-  layer.compute_on_cpu(std::max(1u, std::thread::hardware_concurrency()));
+  layer.compute_on_cpu(std::clamp(std::thread::hardware_concurrency(), 1u, 16u));  // a container may show more
 
   const DeviceMemory pixels(ggml_nbytes(input)), weights(ggml_nbytes(filter)), result(ggml_nbytes(node)),
       workspace(workspace_bytes);

@@ -11,7 +11,7 @@ from c_programs import EXAMPLES, PROGRAMS, export, ggml_program, launches_in, on
 
 import haloconv
 from haloconv._bench import case_files, timing
-from haloconv._bench.cases import GGML_MODES
+from haloconv._bench.cases import GGML_MODES, Case
 from haloconv._bench.ggml_logs import ggml_call
 from haloconv._bench.machine import open_machine
 from haloconv._bench.workload import Workload
@@ -29,6 +29,7 @@ CONV_3D f16 whcn 0  11 9 8 6  3 2 4 15  1 2 3 2 0 1 3 2 1  3 2 5
 CONV_TRANSPOSE_1D f32 whcn 0  11 5 1 1  4 3 5 1  2 0 1
 CONV_TRANSPOSE_2D f16 whcn 0  11 9 5 1  3 2 4 5  2
 """
+OPTIMISED = "-O2", "-Wno-error"  # for the GPU's machine, whose compiler may know more warnings
 
 
 def line_of(case, type_kernel):
@@ -74,12 +75,38 @@ def test_an_export_of_ggmls_own_lines_covers_their_nodes(tmp_path):
     assert describe(tmp_path / "haloconv.bundle", layers, tmp_path) == "supported\n" * len(cases)
 
 
-def test_nodes_that_no_export_would_help_get_a_reason(tmp_path):
+def run_with_ggml(body, bundle):
+    """C statements that have a ggml context `c`."""
     include, libraries = c_programs.ggml_flags()
     adapter = c_programs.compiled("haloconv_ggml.c", *c_programs.SANITIZED, *include)
+    before = """#include "ggml.h"
+        #include "haloconv_ggml.h"
+        #define W(type) ggml_new_tensor_4d(c, GGML_TYPE_##type, 3, 3, 4, 4)
+        #define CONV(filter, input) ggml_conv_2d_direct(c, filter, input, 1, 1, 0, 0, 1, 1)"""
+    start = """must(haloconv_open_file(arguments[1], 0, &bundle));
+        struct ggml_context* c = ggml_init((struct ggml_init_params){1 << 20, NULL, true});"""
+    program = c_programs.program(f"{start}{body}ggml_free(c);", before, more=(*include, adapter, *libraries))
+    return run(program, bundle, env=on_mock("h100")).stdout
+
+
+def test_compute_launches_as_the_runtime_does_on_the_nodes_arrays(tmp_path):
+    assert export("2 4 9 8 4 3 3 0 1 7 6", "--mode=mixed", "--card=h100", f"--output={tmp_path}") == 0
+    problem = c_programs.c_problem(Case(2, 4, 9, 8, 4, 3, 3), GGML_MODES["f16"])
     body = """
-        must(haloconv_open_file(arguments[1], 0, &bundle));
-        struct ggml_context* c = ggml_init((struct ggml_init_params){1 << 20, NULL, true});
+        struct ggml_tensor *w = W(F16), *x = ggml_new_tensor_4d(c, GGML_TYPE_F32, 8, 9, 4, 2), *y = CONV(w, x);
+        x->data = (void*)0x100000, w->data = (void*)0x200000, y->data = (void*)0x300000;
+        haloconv_arrays arrays = {.input = x->data, .filter = w->data, .output = y->data, .workspace = (void*)0x400000};
+        const haloconv_plan* plan;
+        if (!haloconv_ggml_supports(bundle, y, &arrays.workspace_bytes)) return 1;
+        must(haloconv_ggml_compute(bundle, y, arrays.workspace, arrays.workspace_bytes, (void*)9));
+        must(haloconv_find(bundle, &(haloconv_problem)PROBLEM, &plan));
+        must(haloconv_run(plan, &arrays, (void*)9));"""
+    adapted, direct = launches_in(run_with_ggml(body.replace("PROBLEM", problem), tmp_path / "haloconv.bundle"))
+    assert adapted == direct and len(direct.parameter) > 64
+
+
+def test_nodes_that_no_export_would_help_get_a_reason():
+    body = """
         struct ggml_tensor *x = ggml_new_tensor_4d(c, GGML_TYPE_F32, 9, 9, 4, 2), *changed = CONV(W(F32), x);
         changed->op_params[0] = 2;
         const struct ggml_tensor* nodes[] = {ggml_relu(c, x), CONV(W(I32), x), CONV(W(F32), ggml_transpose(c, x)),
@@ -88,14 +115,8 @@ def test_nodes_that_no_export_would_help_get_a_reason(tmp_path):
           size_t bytes = 1;
           if (haloconv_ggml_supports(bundle, nodes[i], &bytes) || bytes) return 1;
           show(haloconv_ggml_compute(bundle, nodes[i], NULL, 0, NULL));
-        }
-        ggml_free(c);"""
-    before = """#include "ggml.h"
-        #include "haloconv_ggml.h"
-        #define W(type) ggml_new_tensor_4d(c, GGML_TYPE_##type, 3, 3, 4, 4)
-        #define CONV(filter, input) ggml_conv_2d_direct(c, filter, input, 1, 1, 0, 0, 1, 1)"""
-    program = c_programs.program(body, before, more=(*include, adapter, *libraries))
-    out = run(program, c_programs.sources() / "haloconv.bundle", env=on_mock("h100")).stdout
+        }"""
+    out = run_with_ggml(body, c_programs.sources() / "haloconv.bundle")
     assert c_programs.statuses_in(out) == [
         (1, "the node is UNARY, which is no convolution"),
         (1, "no kernel has the types input=f32, filter=i32 and result=f32"),
@@ -130,7 +151,7 @@ def test_the_first_example_on_a_gpu(tmp_path):
 
 @pytest.mark.gpu
 def test_every_kind_of_node_matches_ggml_on_a_gpu(tmp_path):
-    program = ggml_program(EXAMPLES / "ggml_layers.cpp", "-O2")
+    program = ggml_program(EXAMPLES / "ggml_layers.cpp", *OPTIMISED)
     example = functools.partial(run, program, tmp_path / "haloconv.bundle", input=LAYERS)
     export_for(example, tmp_path)
     assert example().stdout.count(": ok,") == len(LAYERS.splitlines())
@@ -142,7 +163,10 @@ def test_every_kind_of_node_matches_ggml_on_a_gpu(tmp_path):
 def test_suites_match_ggml_and_keep_pythons_speed_on_a_gpu(suite, type_kernel, tmp_path):
     """With -s it prints each layer's times. Nothing else may use the GPU meanwhile."""
     cases, mode = case_files.suite(suite), GGML_MODES[type_kernel]
-    program, layers = ggml_program(EXAMPLES / "ggml_layers.cpp", "-O2"), (line_of(case, type_kernel) for case in cases)
+    program, layers = (
+        ggml_program(EXAMPLES / "ggml_layers.cpp", *OPTIMISED),
+        (line_of(case, type_kernel) for case in cases),
+    )
     assert export(suite, f"--mode={mode.name}", f"--output={tmp_path}") == 0
     out = run(program, tmp_path / "haloconv.bundle", input="".join(layers)).stdout
     rows = [tuple(map(float, row)) for row in re.findall(r": ok, error (\S+), device (\S+) us, host (\S+) us", out)]

@@ -84,7 +84,8 @@ def export(*arguments):
 def without_nvrtc():
     """For tests in which the kernels' code plays no part. The mock takes the text that stands in for it as PTX."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("haloconv._backends.cuda.runtime.compiler.cubin", lambda stub, arch, bindings: arch.encode())
+        # Longer than a kernel's parameter may be, so that the fuzzer can make one too long.
+        patch.setattr("haloconv._backends.cuda.runtime.compiler.cubin", lambda stub, arch, _: arch.encode() * 1000)
         yield
 
 

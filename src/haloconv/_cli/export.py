@@ -56,8 +56,9 @@ def _targets(cards: Sequence[str] | None) -> list["Target"]:
 
 def _compiled(wanted: Mapping["Target", Sequence["Source"]]) -> dict["Target", dict["Source", bytes]]:
     """On all cores, and through the cache that the Python path uses."""
+    from cuda import bindings
+
     from haloconv._backends.cuda.runtime import compiler
-    from haloconv._backends.cuda.runtime.driver import bindings  # type: ignore[attr-defined]
 
     jobs = [(target, source) for target, listed in wanted.items() for source in listed]
     images: dict[Target, dict[Source, bytes]] = {target: {} for target in wanted}

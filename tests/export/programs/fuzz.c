@@ -10,7 +10,7 @@ static uint64_t draw(uint64_t bound) {
 }
 
 static void damage(uint64_t* words, size_t table_words, size_t all_words) {
-  static const uint64_t edges[] = {0,         1,          7,          64,         512,   513,  4096,
+  static const uint64_t edges[] = {0,         1,          7,          64,         512,   530,  4096,
                                    INT32_MAX, 1ull << 32, 1ull << 61, 1ull << 63, -8ull, -1ull};
   uint64_t* word = &words[draw(draw(8) ? table_words : all_words)];
   const uint64_t choices[] = {edges[draw(COUNT_OF(edges))], *word + draw(17) - 8, *word ^ 1ull << draw(64),
