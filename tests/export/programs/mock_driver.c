@@ -149,6 +149,9 @@ CUresult cuGetProcAddress(const char* name, void** address, int version, cuuint6
   return 0;
 }
 
+// NVRTC asks for one if it finds a driver.
+CUresult cuGetExportTable(const void** table, const CUuuid* id) { return *table = NULL, CUDA_ERROR_NOT_SUPPORTED; }
+
 // For the examples. Device memory is the host's, and each graph takes a millisecond.
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   REQUIRE(depth && bytes);
