@@ -1,8 +1,7 @@
 """The adapter on real ggml tensors. GGML_PREFIX names a folder with ggml's include/ and lib/."""
 
 import functools
-import re
-import statistics
+import runpy
 
 import c_programs
 import numpy as np
@@ -10,12 +9,12 @@ import pytest
 from c_programs import EXAMPLES, PROGRAMS, export, ggml_program, launches_in, on_mock, run
 
 import haloconv
-from haloconv._bench import case_files, timing
+from haloconv._bench import case_files
 from haloconv._bench.cases import GGML_MODES, Case
 from haloconv._bench.ggml_logs import ggml_call
-from haloconv._bench.machine import open_machine
-from haloconv._bench.workload import Workload
 from haloconv._export import sources
+
+line_of = runpy.run_path(str(EXAMPLES.parents[1] / "benchmarks" / "c_calls.py"))["line_of"]
 
 # As examples/c/ggml_layer.h reads them. No two axes have the same settings, so a swap would show.
 LAYERS = """\
@@ -30,12 +29,6 @@ CONV_TRANSPOSE_1D f32 whcn 0  11 5 1 1  4 3 5 1  2 0 1
 CONV_TRANSPOSE_2D f16 whcn 0  11 9 5 1  3 2 4 5  2
 """
 OPTIMISED = "-O2", "-Wno-error"  # for the GPU's machine, whose compiler may know more warnings
-
-
-def line_of(case, type_kernel):
-    sizes = case.w, case.h, case.c, case.n, case.s, case.r, case.c, case.k
-    settings = (value for pair in (case.stride, case.padding, case.dilation) for value in pair[::-1])
-    return f"CONV_2D {type_kernel} {'cwhn' if case.cwhn else 'whcn'} 0 {' '.join(map(str, (*sizes, *settings)))}\n"
 
 
 def describe(bundle, layers, folder):
@@ -160,21 +153,8 @@ def test_every_kind_of_node_matches_ggml_on_a_gpu(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("type_kernel", ["f16", "f32"])
 @pytest.mark.parametrize("suite", ["ggml", "vae"])
-def test_suites_match_ggml_and_keep_pythons_speed_on_a_gpu(suite, type_kernel, tmp_path):
-    """With -s it prints each layer's times. Nothing else may use the GPU meanwhile."""
-    cases, mode = case_files.suite(suite), GGML_MODES[type_kernel]
-    program, layers = (
-        ggml_program(EXAMPLES / "ggml_layers.cpp", *OPTIMISED),
-        (line_of(case, type_kernel) for case in cases),
-    )
-    assert export(suite, f"--mode={mode.name}", f"--output={tmp_path}") == 0
-    out = run(program, tmp_path / "haloconv.bundle", input="".join(layers)).stdout
-    rows = [tuple(map(float, row)) for row in re.findall(r": ok, error (\S+), device (\S+) us, host (\S+) us", out)]
-    machine, ratios = open_machine("cuda"), []
-    for case, (error, device_us, host_us) in zip(cases, rows, strict=True):
-        call = Workload.random(case, mode, machine).call()
-        python_us = timing.time_layers({"haloconv": call}, machine)["haloconv"].seconds * 1e6
-        ratios.append(device_us / python_us)
-        print(f"{case.label}: error {error:.1e}, {device_us} us, {ratios[-1]:.3f} of Python's, host {host_us} us")
-    assert statistics.geometric_mean(ratios) < 1.03
-    assert max(host_us for *_, host_us in rows) < 10
+def test_suites_match_ggml_on_a_gpu(suite, type_kernel, tmp_path):
+    program = ggml_program(EXAMPLES / "ggml_layers.cpp", *OPTIMISED)
+    layers = [line_of(case, type_kernel) for case in case_files.suite(suite)]
+    assert export(suite, f"--mode={GGML_MODES[type_kernel].name}", f"--output={tmp_path}") == 0
+    assert run(program, tmp_path / "haloconv.bundle", input="".join(layers)).stdout.count(": ok,") == len(layers)
