@@ -144,7 +144,7 @@ class Problem:
     batch_invariant: bool = False
     wants_moments: bool = False  # a normalisation follows, so a kernel that can gather the output's moments should
     allows_fp8: bool = False  # a kernel may round both operands to e4m3; one that does not goes by `precision`
-    # For the problems that others are restated as, by `transposed_split.py` and `FilterGradient.as_convolution`:
+    # For the problems that others are restated as, by `transposed_split.py` and the CPU's `gradients.py`:
     multiplies: bool = True  # if not, every sum is zero, and input and weight only stand in
     digits: tuple[Digit, ...] = ()  # from the fastest, where some filters are phases
     input_gap: int = 0  # elements by which each group's channels start later than their stride says; for the CPU alone
@@ -266,28 +266,6 @@ class FilterGradient(Problem):
     def forward(self) -> Problem:
         """The convolution, with the gradients in the places of its filter and its output."""
         return Problem(self.axes, self.input, self.output, self.weight, groups=self.groups, precision=self.precision)
-
-    @property
-    def as_convolution(self) -> Problem:
-        """The same sums, with the samples as channels and the output's gradient as a filter."""
-
-        def swapped(operand: Operand, count: int) -> Operand:
-            (first, _, *sizes), (outer, inner, *strides) = operand.shape, operand.strides
-            return replace(operand, shape=(count, first, *sizes), strides=(inner * (count > 1), outer, *strides))
-
-        channels, input = self.output.shape[1], swapped(self.input, self.output.shape[1])
-        axes = []
-        for axis in self.axes:
-            span = (axis.out_size - 1) * axis.stride + axis.window - axis.pad_before
-            axes.append(Axis(axis.size, axis.out_size, axis.dilation, axis.stride, axis.pad_before, span - axis.size))
-        return Problem(
-            tuple(axes),
-            replace(input, shape=(channels, self.groups * self.batch, *input.shape[2:])),
-            swapped(self.weight, self.weight.shape[1]),
-            swapped(self.output, channels),
-            groups=self.groups,
-            input_gap=channels * self.input.strides[1] - self.batch * self.input.strides[0],
-        )
 
     @property
     def terms(self) -> int:

@@ -7,7 +7,7 @@ import timeit
 from collections.abc import Callable, Sequence
 
 from haloconv._backends import Folding, Program, Search, allocate_on_host
-from haloconv._backends.cpu import winograd
+from haloconv._backends.cpu import gradients, winograd
 from haloconv._backends.cpu.choices import Choice, Plain, Tiled
 from haloconv._backends.cpu.machine import Target, host
 from haloconv._backends.cpu.search import every_candidate, likely_best
@@ -28,7 +28,7 @@ def target(ordinal: int) -> Target:
 def restated(problem: Problem, target: Target) -> Problem:
     """A task's filters differ only in their first digit."""
     if isinstance(problem, FilterGradient):
-        return problem.as_convolution
+        return gradients.as_convolution(problem, target.machine.lanes)
     counts = [min(digit.base, _MANY_FILTERS) for digit in problem.digits]
     return with_first_digit(problem, counts.index(max(counts))) if counts else problem
 

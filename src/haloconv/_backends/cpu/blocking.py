@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from haloconv._backends.cpu.machine import Machine
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, Geometry
@@ -66,6 +67,11 @@ def _groups_fill_vectors(problem: Problem, lanes: int) -> bool:
     return fits and problem.terms <= _MOST_BLOCK_TERMS and not (problem.input_gap or problem.weight.folds)
 
 
+def _filter_is_image(problem: Problem) -> bool:
+    """As in a filter's gradient. Most positions of a halo would be junk."""
+    return problem.taps > _MANY_TAPS and problem.axes[-1].taps > 2 * problem.axes[-1].out_size
+
+
 def along_filters_tile(machine: Machine) -> tuple[int, int]:
     """Rows and vectors. SSE has no FMA, so products need registers too."""
     return (6, 4) if machine.registers == 32 else (4, 2) if machine.lanes == 4 else (6, 2)
@@ -77,8 +83,7 @@ def micro_kernel(problem: Problem, machine: Machine) -> MicroKernel:
     depthwise = shares_vectors or (problem.in_channels == problem.out_channels == 1 and not problem.input_gap)
     filters = digits_of(problem)[0].base * (problem.groups if depthwise else 1)
     along_filters, lanes = _is_channels_last(problem) and filters >= _FEWEST_LANES, machine.lanes
-    # As in a filter's gradient, whose filter is an image: most positions of a halo would be junk.
-    along_filters |= problem.taps > _MANY_TAPS and problem.axes[-1].taps > 2 * problem.axes[-1].out_size
+    along_filters |= _filter_is_image(problem)
     if depthwise and filters >= lanes:  # transposing twice costs less than short rows, or many unaligned loads
         along_filters |= problem.axes[-1].out_size < 2 * lanes or problem.taps >= _MANY_TAPS
     while along_filters and lanes > max(filters, _FEWEST_LANES):
@@ -121,3 +126,27 @@ def reduction_block(geometry: Geometry[int]) -> Block:
     room = min(room, _BLOCK_CHANNELS)
     multiple = 16 if room >= 16 else 1  # whole vectors of channels, at any width
     return Block(min(geometry.channels, even_part(geometry.channels, room - room % multiple, multiple)), tuple(taps))
+
+
+class TermRun(NamedTuple):
+    """Terms of a block that are evenly spaced in the caller's filter, so that one copy brings them to the panel."""
+
+    axes: int  # a bit for the channels, and then one for each axis of taps
+    step: int  # in the filter
+    terms_apart: int  # in the block
+    terms: int
+
+
+def term_run(geometry: Geometry[int], block: Block) -> TermRun:
+    """The one whose terms are neighbours, if they are enough to transpose; otherwise the longest."""
+    sizes, steps = (block.channels, *block.taps), (geometry.weight_channel_step, *geometry.weight_step)
+    runs: list[TermRun] = []
+    for axis in (axis for axis in reversed(range(len(sizes))) if sizes[axis] > 1):
+        if runs and steps[axis] == (inner := runs[-1]).step * inner.terms:
+            runs[-1] = inner._replace(axes=inner.axes | 1 << axis, terms=inner.terms * sizes[axis])
+        else:
+            runs.append(TermRun(1 << axis, steps[axis], math.prod(sizes[axis + 1 :]), sizes[axis]))
+    return max(
+        runs or [TermRun(0, FLOAT_BYTES, 1, 1)],
+        key=lambda run: (0 < abs(run.step) <= FLOAT_BYTES and run.terms >= _FEWEST_LANES, run.terms),
+    )

@@ -176,13 +176,12 @@ class Tiled(Choice):
         else:
             halo_row = self._copy_cycles(tiling.halo_channels, halo_width)
             epilogue = self._copy_cycles(tiling.tile_filters * math.prod(tiling.tile[:-1]), width)
+        rows = tiling.halo_pixels // halo_width
+        if (axis := tiling.stacked_axis) is not None:
+            halo_row = self._copy_cycles(tiling.tile[axis], halo_width)
+            rows = rows // tiling.tile[axis] * tiling.halo_channels
         halo_row *= 1 + _PROLOGUE_COPIES * bool(self.problem.prologue)
-        halo = (
-            tiling.halo_pixels
-            // halo_width
-            * (_CALL_CYCLES + halo_row)
-            * (_IN_PLACE_SHARE if tiling.input_in_place else 1)
-        )
+        halo = rows * (_CALL_CYCLES + halo_row) * (_IN_PLACE_SHARE if tiling.input_in_place else 1)
         epilogue *= (not tiling.writes_directly) + tiling.transposes_sums
         filter = self._copy_cycles(tiling.tile_filters, tiling.block.terms)  # in place too, it must come from afar
         filter *= _TRANSPOSING_COPIES if tiling.micro.along_filters else 1

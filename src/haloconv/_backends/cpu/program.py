@@ -22,7 +22,7 @@ from haloconv._backends.cpu.routines.plain import plain
 from haloconv._backends.cpu.routines.prologue import prologue
 from haloconv._backends.cpu.routines.steps import Steps
 from haloconv._backends.cpu.routines.tiled import tiled
-from haloconv._backends.cpu.tiling import Tiling, term_step
+from haloconv._backends.cpu.tiling import Tiling
 from haloconv._backends.cpu.winograd import Winograd
 from haloconv._core.problem import Problem, round_up
 
@@ -114,7 +114,7 @@ def _schedule(problem: Problem, tiling: Tiling, parts: _Parts) -> records.Schedu
     offsets = tiling.term_offsets(), tiling.row_offsets(), tiling.output_offsets(), itertools.chain(*rows)
     copy_operands, term_offsets, row_offsets, output_offsets, halo_rows = map(parts.table, (copies, *offsets))
     filters_outermost = problem.weight.size > problem.input.size  # so that the larger array is swept once
-    spacing, transposes = term_step(tiling.geometry), tiling.transposes_sums
+    run, stack, transposes = tiling.term_run, tiling.stacked_axis, tiling.transposes_sums
     return records.Schedule(
         copy_input=routine(copy, dtype),
         copy_weight=routine(copy, problem.weight.dtype),
@@ -143,8 +143,12 @@ def _schedule(problem: Problem, tiling: Tiling, parts: _Parts) -> records.Schedu
         block_terms=tiling.block.terms,
         filter_in_place=tiling.filter_in_place,
         keeps_zeros=tiling.keeps_zeros,
-        terms_evenly_spaced=spacing is not None,
-        term_step=spacing or 0,
+        run_axes=run.axes,
+        run_step=run.step,
+        run_terms_apart=run.terms_apart,
+        stack_size=0 if stack is None else tiling.tile[stack],
+        stacked=tuple(axis == stack for axis in range(records.AXES)),
+        stack_step=0 if stack is None else tiling.halo_step[stack],
         halo_width=tiling.halo[-1].length,
         halo_pixel_step=tiling.halo_step[-1],
         halo_channel_step=tiling.halo_channel_step,

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from haloconv._backends.cpu.gradients import InputAsFilter
 from haloconv._core.folding import digit_strides, digits_of, filter_axes
 from haloconv._core.problem import PADDING_MODES, Axis, Operand, Problem, float_bits
 
@@ -78,6 +79,8 @@ def _folds(problem: Problem, name: str) -> tuple[int, ...]:
 def blank_job(problem: Problem, geometry: int, schedule: int, tasks: int) -> tuple[list[int], dict[str, int]]:
     """A job's words but for the arrays' addresses, and the word for each of those."""
     places = {name: Job._fields.index(name) for name in ("weight", *problem.images)}
+    if isinstance(problem, InputAsFilter):
+        places["input"], places["weight"] = places["weight"], places["input"]
     arguments: list[int] = []
     starts = []
     for program in problem.prologue, problem.epilogue:
@@ -116,6 +119,7 @@ class Geometry(Generic[T]):
     weight_filter_step: T
     weight_channel_step: T
     input_gap: T
+    output_start: T
     weight_folds: tuple[T, ...]
     residual_folds: tuple[T, ...]
     output_folds: tuple[T, ...]
@@ -155,8 +159,12 @@ class Schedule(Generic[T]):
     masks_taps: T
     filter_in_place: T
     keeps_zeros: T
-    terms_evenly_spaced: T
-    term_step: T  # in the caller's filter, where they are
+    run_axes: T  # the fields of a `TermRun`
+    run_step: T
+    run_terms_apart: T
+    stack_size: T  # 0 without a stacked axis
+    stacked: tuple[T, ...]  # 1 for that axis
+    stack_step: T
     halo_width: T
     halo_stride: T
     halo_pixel_step: T
@@ -255,6 +263,7 @@ def geometry_of(problem: Problem) -> Geometry[int]:
         weight_filter_step=_step(problem.weight, 0),
         weight_channel_step=_step(problem.weight, 1),
         input_gap=problem.input_gap * problem.input.item_bytes,
+        output_start=problem.output_start if isinstance(problem, InputAsFilter) else 0,
         weight_folds=_folds(problem, "weight"),
         residual_folds=_folds(problem, "residual"),
         output_folds=_folds(problem, "output"),

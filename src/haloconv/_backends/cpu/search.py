@@ -7,11 +7,11 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro_kernel, reduction_block
+from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro_kernel, reduction_block, term_run
 from haloconv._backends.cpu.choices import Tiled
 from haloconv._backends.cpu.machine import Machine, Target
 from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
-from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling, term_step
+from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling
 from haloconv._core.problem import Problem, round_up
 
 _HALO_WIDTH = 128  # wider tiles are too flat: most of their halo is border
@@ -79,13 +79,16 @@ class _Space(NamedTuple):
 def _space(problem: Problem, machine: Machine) -> _Space:
     geometry, micro = geometry_of(problem), micro_kernel(problem, machine)
     block = reduction_block(geometry)
-    in_place = not micro.along_filters and problem.weight.dtype == "float32" and term_step(geometry) == FLOAT_BYTES
+    run = term_run(geometry, block)
+    is_dense = (run.terms, run.step) == (block.terms, FLOAT_BYTES)
+    in_place = is_dense and not micro.along_filters and problem.weight.dtype == "float32"
     filters = micro.filters_of(geometry)
     multiple = (micro.lanes if micro.depthwise else micro.columns) if micro.along_filters else micro.rows
     most = round_up(filters, micro.lanes if micro.along_filters else 1)
     budget = machine.l2_bytes * (2 if micro.depthwise else 6) // 8  # depthwise arrays stream through the same L2
     is_ready = _input_is_ready(problem, micro) and not _copy_pays(geometry, micro, block)
-    ways = in_place, is_ready, None if problem.residual else problem.output.item_bytes
+    may_stack = not (problem.prologue or problem.upsamples) and geometry.input_channel_step not in (2, 4)
+    ways = in_place, is_ready, None if problem.residual else problem.output.item_bytes, may_stack
     may_unfold = not (micro.along_filters or micro.depthwise) and block.taps[-1] > 1
     may_unfold &= geometry.out_size[-1] <= _HALO_WIDTH
     # Ready input needs no halo; and threads that share rows would fight over cache lines.

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from haloconv._backends.cpu.blocking import Block, MicroKernel
+from haloconv._backends.cpu.blocking import Block, MicroKernel, TermRun, term_run
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, WORD_BYTES, Geometry
 from haloconv._core.caches import cached
 from haloconv._core.problem import ceil_div, round_up
@@ -55,6 +55,7 @@ class HaloAxis(NamedTuple):
     @functools.lru_cache(maxsize=1024)
     def of(cls, outputs: int, taps: int, stride: int, dilation: int, any_pitch: bool) -> "HaloAxis":
         """With `any_pitch`, outputs need not read consecutive pixels, so the halo may keep the input's order."""
+        stride = stride if outputs > 1 else dilation
         common = math.gcd(stride, dilation)
         phases, shift = min(taps, stride // common), dilation // common
         length = outputs + (taps - 1) // phases * shift
@@ -85,6 +86,7 @@ class Tiling:
     filter_in_place: bool  # the main loop reads the caller's filter, with no panel
     input_is_ready: bool  # a copy would change no value, and would not pay
     direct_item_bytes: int | None  # the output's, if writing an element twice is harmless
+    may_stack: bool  # see `stacked_axis`
     tile: tuple[int, ...]
     tile_filters: int
     unfolds: bool = False  # each tap of the last axis is a phase of its own
@@ -182,6 +184,25 @@ class Tiling:
         """Whether each position has a word with a bit for each tap, which says if it reads the input or zeros."""
         return self.input_in_place and self.micro.reads_pixels and any(self.geometry.padding)
 
+    @cached
+    def term_run(self) -> TermRun:
+        return term_run(self.geometry, self.block)
+
+    @cached
+    def stacked_axis(self) -> int | None:
+        """One whose halo rows are copied together in the channels' place, where a block has few of those."""
+        geometry = self.geometry
+        if not self.micro.along_filters or self.micro.depthwise or not self.may_stack:
+            return None
+        axis = max(range(AXES - 1), key=self.tile.__getitem__)
+        is_plain = geometry.taps[axis] == geometry.stride[axis] == 1 and geometry.size[axis] == geometry.out_size[axis]
+        return axis if is_plain and not geometry.padding[axis] and self.tile[axis] > self.block.channels else None
+
+    @property
+    def is_planar(self) -> bool:
+        """Whether the halo has a plane for each channel."""
+        return not self.micro.along_filters or self.stacked_axis is not None
+
     @property
     def halo_channels(self) -> int:
         return self.tile_filters if self.micro.depthwise else self.block.channels
@@ -194,13 +215,13 @@ class Tiling:
     def halo_channel_step(self) -> int:
         if self.input_in_place:
             return self.geometry.input_channel_step
-        if self.micro.along_filters:
+        if not self.is_planar:
             return FLOAT_BYTES
         return odd_lines((self.halo_pixels + self.micro.lanes) * FLOAT_BYTES)  # the last vector overhangs
 
     @cached
     def halo_step(self) -> tuple[int, ...]:
-        pixel_bytes = FLOAT_BYTES * (self.halo_channels if self.micro.along_filters else 1)
+        pixel_bytes = FLOAT_BYTES * (1 if self.is_planar else self.halo_channels)
         return _dense_steps([axis.length for axis in self.halo], pixel_bytes)
 
     @cached
@@ -244,7 +265,7 @@ class Tiling:
             return round_up(self.micro.masks_offset + self.positions * WORD_BYTES, LINE_BYTES)
         if self.input_in_place:
             return 0
-        if self.micro.along_filters:
+        if not self.is_planar:
             return round_up(self.halo_pixels * self.halo_step[-1], LINE_BYTES)
         return self.halo_channels * self.halo_channel_step
 
@@ -267,7 +288,8 @@ class Tiling:
     def transposes_sums(self) -> bool:
         """Whether the epilogue needs them as [filter][position], in a second area, to store whole vectors."""
         geometry = self.geometry
-        return self.micro.along_filters and abs(geometry.output_channel_step) > abs(geometry.output_step[-1]) > 0
+        step = next(filter(None, reversed(geometry.output_step)), 0)
+        return self.micro.along_filters and abs(geometry.output_channel_step) > abs(step) > 0
 
     @property
     def transposed_row_step(self) -> int:
@@ -322,20 +344,10 @@ class Tiling:
         """For each row of the halo, its offset there, then its first pixel's coordinates from the window's corner."""
         geometry, by_axis = self.geometry, []
         for i, axis in enumerate(self.halo):
-            pixels = range(axis.length if i < AXES - 1 else 1)
+            pixels = range(axis.length if i not in (AXES - 1, self.stacked_axis) else 1)
             by_axis.append([
                 (phase * self.phase_step[i] + pixel * self.halo_step[i],
                  phase * geometry.dilation[i] + pixel * axis.stride)
                 for pixel in pixels for phase in range(axis.phases)
             ])  # fmt: skip
         return [(sum(offset for offset, _ in row), *(at for _, at in row)) for row in itertools.product(*by_axis)]
-
-
-def term_step(geometry: Geometry[int]) -> int | None:
-    """The bytes between a filter's consecutive terms, if they are evenly spaced, as in OIHW."""
-    sizes = (geometry.channels, *geometry.taps)
-    steps = (geometry.weight_channel_step, *geometry.weight_step)
-    spans = [(size, step) for size, step in zip(sizes, steps, strict=True) if size > 1]
-    if all(outer == size * step for (_, outer), (size, step) in itertools.pairwise(spans)):
-        return spans[-1][1] if spans else FLOAT_BYTES
-    return None

@@ -18,6 +18,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from haloconv._backends.cpu.blocking import Block, MicroKernel, along_filters_tile, even_part
 from haloconv._backends.cpu.choices import Choice
+from haloconv._backends.cpu.gradients import InputAsFilter
 from haloconv._backends.cpu.machine import Machine, Target
 from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
 from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling, odd_lines
@@ -203,6 +204,8 @@ class Winograd(Choice):
 def why_not(problem: Problem) -> str | None:
     if [(axis.taps, axis.stride, axis.dilation) for axis in problem.axes[-2:]] != [(3, 1, 1)] * 2:
         return "its last two axes have 3 taps, with no stride or dilation"
+    if isinstance(problem, InputAsFilter):
+        return "it packs a call's weight, and here the input serves as the filter"
     if min(problem.in_channels, digits_of(problem)[0].base) < _FEWEST_CHANNELS or not problem.multiplies:
         return f"it is for groups with at least {_FEWEST_CHANNELS} input and output channels"
     if problem.terms > _MOST_TERMS * TAPS:
@@ -223,7 +226,7 @@ def _layouts(problem: Problem, machine: Machine) -> list[Layout]:
             tile.insert(0, even_part(size, patches // math.prod(tile)))
         tiles[*tile[:-2], 2 * tile[-2], 2 * tile[-1]] = None
     block = Block(geometry.channels, geometry.taps)
-    layouts = (Layout(Tiling(geometry, micro, block, True, False, None, tile, chunk)) for tile in tiles)
+    layouts = (Layout(Tiling(geometry, micro, block, True, False, None, False, tile, chunk)) for tile in tiles)
     return [layout for layout in layouts if layout.scratch_bytes <= _MOST_SCRATCH_BYTES]
 
 

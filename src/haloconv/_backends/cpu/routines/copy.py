@@ -3,12 +3,15 @@
 import functools
 from collections.abc import Callable
 
+from llvmlite import ir
+
 from haloconv._backends.cpu.records import FLOAT_BYTES
-from haloconv._backends.cpu.routines.code import Code, Int, Value
-from haloconv._backends.cpu.routines.numerics import Floats, load
+from haloconv._backends.cpu.routines.code import I32, Code, Int, Value, vector
+from haloconv._backends.cpu.routines.numerics import Floats, load, stored_type, widen
 from haloconv._core.problem import ITEM_BYTES, DType
 
 _ROWS_AHEAD = 4  # rows lie too far apart for the processor to foresee
+_GATHERED_LANES = 4  # more need as many registers for their addresses
 _WIDEST_TRANSPOSE = 8  # a square of 16 fills the registers, and few blocks of channels have room for it
 
 
@@ -35,6 +38,11 @@ def copy(code: Code, dtype: DType) -> None:
     to, to_row_step, to_column_step, source, row_step, column_step, rows, columns = code.arguments(8)
     item_bytes = ITEM_BYTES[dtype]
     widths = [width for width in (16, 8, 4) if width <= code.machine.lanes]
+
+    # A filter's taps may run backwards.
+    last_row = (row_step < 0).choose(rows - 1, 0)
+    to, source = to + last_row * to_row_step, source.differs(0).choose(source + last_row * row_step, 0)
+    to_row_step, row_step = ((row_step < 0).choose(-step, step) for step in (to_row_step, row_step))
 
     is_one_row = to_row_step.equals(columns * to_column_step) & row_step.equals(columns * column_step)
     rows, columns = is_one_row.choose(1, rows), is_one_row.choose(rows * columns, columns)
@@ -65,6 +73,12 @@ def copy(code: Code, dtype: DType) -> None:
     def single(row: Int, column: Int, width: int) -> Floats:
         return load(row, dtype, 1, column * column_step)
 
+    def gathered(row: Int, column: Int, width: int) -> Floats:
+        first, items = row + column * column_step, ir.Constant(vector(stored_type(dtype), width), None)
+        for lane in range(width):
+            items = code.builder.insert_element(items, first.load(stored_type(dtype), column_step * lane), I32(lane))
+        return widen(code, items, dtype)
+
     def transposing(width: int) -> None:
         with code.loop(0, columns, width) as next_column, code.loop(0, rows, width) as next_row:
             row, column = next_row.min(rows - width), next_column.min(columns - width)
@@ -90,4 +104,6 @@ def copy(code: Code, dtype: DType) -> None:
     for width in (width for width in widths if width <= _WIDEST_TRANSPOSE):
         with code.case(fits(width) & row_step.equals(item_bytes) & (rows >= width)):
             transposing(width)
+    with code.case(fits(_GATHERED_LANES)):
+        sweep(_GATHERED_LANES, gathered)
     sweep(1, single)

@@ -20,11 +20,18 @@ class _Dimension(NamedTuple):
     output_step: Int
 
 
-def _joined(outer: _Dimension, inner: _Dimension) -> tuple[_Dimension, _Dimension]:
-    """As one long row, where each row starts at the end of the one before in all arrays."""
-    first, *others = (a.equals(b * inner.extent) for a, b in zip(outer[1:], inner[1:], strict=True))
-    rows = functools.reduce(operator.and_, others, first).choose(outer.extent, 1)
-    return outer._replace(extent=outer.extent // rows), inner._replace(extent=inner.extent * rows)
+def _joined(axes: list[_Dimension]) -> list[_Dimension]:
+    """The last takes in each other one that continues it in all arrays, or that has its sums side by side."""
+    *outer, row = axes
+    for i, axis in reversed(list(enumerate(outer))):
+        continues = functools.reduce(
+            operator.and_, (a.equals(b * row.extent) for a, b in zip(axis[1:], row[1:], strict=True))
+        )
+        replaces = row.extent.equals(1) & axis.sums_step.equals(FLOAT_BYTES)
+        rows = (continues | replaces).choose(axis.extent, 1)
+        outer[i] = axis._replace(extent=axis.extent // rows)
+        row = _Dimension(row.extent * rows, *map(replaces.choose, axis[1:], row[1:]))
+    return [*outer, row]
 
 
 class Finish(NamedTuple):
@@ -65,7 +72,7 @@ def epilogue(code: Code, along_filters: bool, finish: Finish) -> None:
     )
     sums_steps = [step * position_bytes for step in schedule.position_step]
     axes = list(map(_Dimension, extent, sums_steps, [no_step] * AXES, geometry.residual_step, geometry.output_step))
-    *outer, row = [*axes, channels] if along_filters else [channels, *axes[:-2], *_joined(*axes[-2:])]
+    *outer, row = [*axes, channels] if along_filters else [channels, *_joined(axes)]
     contiguous = row.output_step.equals(item_bytes)
 
     def store_rows(lanes: int) -> None:

@@ -72,5 +72,7 @@ def plain(code: Code, dtype: DType, weight_dtype: DType, prologue: Steps, epilog
         residual = load(residuals, dtype, 1, dot(position, geometry.residual_step)) if epilogue.reads_residual else None
         values = operands(epilogue, job.epilogue, position[0], filter)
         result = narrow(epilogue.apply(total, job.epilogue, values, residual), dtype)
-        results = job.output + filter.offset(geometry.output_channel_step, geometry.output_folds)
+        results = (
+            job.output + geometry.output_start + filter.offset(geometry.output_channel_step, geometry.output_folds)
+        )
         results.store(result, dot(position, geometry.output_step))

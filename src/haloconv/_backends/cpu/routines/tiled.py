@@ -35,6 +35,14 @@ class Task(NamedTuple):
     extent: list[Int]
 
 
+class _Span(NamedTuple):
+    """One dimension of a copy."""
+
+    to_step: Int
+    source_step: Int
+    length: Int
+
+
 class Worker:
     """Emits the steps of one thread's work."""
 
@@ -56,8 +64,8 @@ class Worker:
         floats = self.schedule.sums_offset // FLOAT_BYTES
         self.schedule.copy_input.call(self.halo, 0, FLOAT_BYTES, 0, 0, 0, 1, floats)
 
-    def load_halo_row(self, to: Int, at: list[Int], planes: Int, first_channel: Int, channels: Int) -> None:
-        """Copies one row of every channel, from the padded coordinates `at` on."""
+    def load_halo_row(self, to: Int, at: list[Int], planes: Int, first_channel: Int, layers: _Span) -> None:
+        """Copies one row of every channel, or of a whole stack, from the padded coordinates `at` on."""
         geometry, schedule = self.geometry, self.schedule
         sources, insides = zip(*(source_index(geometry, axis, at[axis]) for axis in range(AXES - 1)), strict=True)
         row = planes + dot(sources, geometry.input_step[:-1])
@@ -81,21 +89,28 @@ class Worker:
             with self.code.loop(0, copies) as parity:
                 source = row + source_index(geometry, AXES - 1, index + parity * stride)[0] * step
                 count = (pixels - parity + halving) >> halving
-                by_channel = (schedule.halo_channel_step, geometry.input_channel_step, channels)
-                by_pixel = (schedule.halo_pixel_step * (halving + 1), step * stride, count)
-                order = (by_pixel, by_channel) if self.micro.along_filters else (by_channel, by_pixel)
-                to_steps, source_steps, shape = zip(*order, strict=True)
+                pixel_span = _Span(schedule.halo_pixel_step * (halving + 1), step * stride, count)
+                is_planar = schedule.halo_pixel_step.equals(FLOAT_BYTES)
+                to_steps, source_steps, shape = (
+                    (is_planar.choose(a, b), is_planar.choose(b, a)) for a, b in zip(layers, pixel_span, strict=True)
+                )
                 first = start + parity * schedule.halo_pixel_step
                 schedule.copy_input.call(first, *to_steps, exists.choose(source, 0), *source_steps, *shape)
             with self.code.when(exists & schedule.prologue.differs(0)):
-                schedule.prologue.call(self.job_address, start, pixels, sources[0], first_channel, channels)
+                schedule.prologue.call(self.job_address, start, pixels, sources[0], first_channel, layers.length)
 
     def load_halo(self, planes: Int, first_channel: Int, channels: Int, corner: list[Int]) -> None:
-        schedule = self.schedule
-        with self.code.loop(0, schedule.halo_row_count) as row:
+        geometry, schedule = self.geometry, self.schedule
+        stacks = schedule.stack_size.differs(0)
+        left = dot(schedule.stacked, geometry.size) - dot(schedule.stacked, corner)
+        stack = schedule.stack_step, dot(schedule.stacked, geometry.input_step), left.min(schedule.stack_size)
+        by_channel = schedule.halo_channel_step, geometry.input_channel_step, channels
+        layers = _Span(*map(stacks.choose, stack, by_channel))
+        with self.code.loops([stacks.choose(channels, 1), schedule.halo_row_count]) as (channel, row):
             entry = schedule.halo_rows + row * ((1 + AXES) * WORD_BYTES)
             at = [corner[i] + entry.word(1 + i) for i in range(AXES)]
-            self.load_halo_row(self.halo + entry.word(0), at, planes, first_channel, channels)
+            to = self.halo + entry.word(0) + channel * schedule.halo_channel_step
+            self.load_halo_row(to, at, planes + channel * geometry.input_channel_step, first_channel, layers)
 
     def mask_taps(self, corner: list[Int], extent: list[Int]) -> None:
         """For each position, a word with a bit for each tap that lies within the image."""
@@ -128,17 +143,17 @@ class Worker:
         along(0, code.integer(1), masks)
 
     def load_panel(self, panel: Int, weights: Int, filters: Int, channels: Int, taps: list[Int]) -> None:
-        """Evenly spaced terms are one matrix with the filters; otherwise each tap's channels are."""
+        """Each copy brings one run of terms for the filters."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
-        at_once = schedule.terms_evenly_spaced.differs(0)
-        count = at_once.choose(channels * _product(taps), channels)
-        terms_apart = at_once.choose(1, _product(schedule.block_taps))
-        step = at_once.choose(schedule.term_step, geometry.weight_channel_step)
+        sizes, steps = [channels, *taps], (geometry.weight_channel_step, *geometry.weight_step)
+        in_run = [(schedule.run_axes >> axis & 1).differs(0) for axis in range(len(sizes))]
+        count = _product([inside.choose(size, 1) for inside, size in zip(in_run, sizes, strict=True)])
+        terms_apart, step = schedule.run_terms_apart, schedule.run_step
         filter_step, filter_bytes = geometry.weight_filter_step, schedule.block_terms * FLOAT_BYTES
-        with code.loops([at_once.choose(1, size) for size in taps]) as tap:
-            source = weights + dot(tap, geometry.weight_step)
+        with code.loops([inside.choose(1, size) for inside, size in zip(in_run, sizes, strict=True)]) as indices:
+            source = weights + dot(indices, steps)
             term = code.integer(0)
-            for index, size in zip(tap, taps, strict=True):
+            for index, size in zip(indices, sizes, strict=True):
                 term = term * size + index
             if self.micro.along_filters:
                 term_bytes = self.micro.columns * FLOAT_BYTES
@@ -221,7 +236,7 @@ class Worker:
     def output_of(self, task: Task) -> Int:
         geometry = self.geometry
         first = task.filter.offset(geometry.output_channel_step, geometry.output_folds)
-        return self.job.output + first + dot(task.position, geometry.output_step)
+        return self.job.output + geometry.output_start + first + dot(task.position, geometry.output_step)
 
     def finish(self, task: Task) -> None:
         """From the sums to the output, unless the main loop has written that."""
