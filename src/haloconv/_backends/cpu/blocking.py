@@ -12,6 +12,7 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 
 _FEWEST_LANES = 4
 _MANY_TAPS = 25
+_TURNING_TERMS = 128  # shorter sums never repay the transposing of both images
 _MOST_BLOCK_TERMS = 288  # longer sums round worse; shorter ones would fit the L1 cache, but lose more at their ends
 _BLOCK_CHANNELS = 256
 _ROOMY_L1_BYTES = 48 * 1024  # holds a block's halo strip of 3 vectors and 8 filters; with less, a wider strip is faster
@@ -77,7 +78,16 @@ def along_filters_tile(machine: Machine) -> tuple[int, int]:
     return (6, 4) if machine.registers == 32 else (4, 2) if machine.lanes == 4 else (6, 2)
 
 
-def micro_kernel(problem: Problem, machine: Machine) -> MicroKernel:
+def micro_kernels(problem: Problem, machine: Machine) -> list[MicroKernel]:
+    """The one that suits the layout; and then one with the other axis in its lanes, which may fill them better."""
+    usual = micro_kernel(problem, machine)
+    may_turn = problem.terms >= _TURNING_TERMS and not (usual.depthwise or _filter_is_image(problem))
+    if may_turn and usual.along_filters == (digits_of(problem)[0].base < machine.lanes):
+        return [usual, micro_kernel(problem, machine, turned=True)]
+    return [usual]
+
+
+def micro_kernel(problem: Problem, machine: Machine, turned: bool = False) -> MicroKernel:
     """Each tile leaves just enough registers for one term's operands, and has sums enough to hide the FMA's latency."""
     shares_vectors = _is_channels_last(problem) and _groups_fill_vectors(problem, machine.lanes)
     depthwise = shares_vectors or (problem.in_channels == problem.out_channels == 1 and not problem.input_gap)
@@ -86,6 +96,7 @@ def micro_kernel(problem: Problem, machine: Machine) -> MicroKernel:
     along_filters |= _filter_is_image(problem)
     if depthwise and filters >= lanes:  # transposing twice costs less than short rows, or many unaligned loads
         along_filters |= problem.axes[-1].out_size < 2 * lanes or problem.taps >= _MANY_TAPS
+    along_filters ^= turned
     while along_filters and lanes > max(filters, _FEWEST_LANES):
         lanes //= 2
     if depthwise and not along_filters:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from haloconv._backends import MOST_WORKSPACE
 from haloconv._backends.cpu.machine import Target
+from haloconv._backends.cpu.records import FLOAT_BYTES
 from haloconv._backends.cpu.threads import start_seconds
 from haloconv._backends.cpu.tiling import LINE_BYTES, STACK_BYTES, Tiling
 from haloconv._core.caches import cached
@@ -20,9 +21,12 @@ _FMA_LATENCY_CYCLES = 4
 _LOAD_CYCLES = 0.25  # what an operand's load adds to the multiply-adds
 _L2_LOAD_CYCLES = 0.25  # and what it adds to that, for a vector that has left the L1 cache
 _FULL_L2_SHARE = 0.1  # of a task's time, which is lost if its scratch leaves no room in L2 for the arrays
-_COPY_CYCLES = 2.5  # for a vector that comes from beyond L2, or is transposed
+_COPY_CYCLES = 2.5  # for a vector that comes from beyond L2
 _PROLOGUE_COPIES = 4  # a prologue with an exponential costs about as much as this many copies
-_TRANSPOSING_COPIES = 3  # the same for the transposition of a filter whose rows lie far apart
+_WIDEST_PITCH = 4  # elements; a copy picks those out of whole vectors
+_TRANSPOSE_CYCLES = 0.35  # for one element, as are the next two
+_GATHER_CYCLES = 1
+_SCATTER_CYCLES = 2.5  # also for a gather across cache lines
 _ROW_CYCLES = 8  # to start and end a short loop
 _CALL_CYCLES = 60  # to find a halo row's source and call the copy
 _TASK_CYCLES = 1500  # to take a task, divide its number into coordinates, and wait for its first operands
@@ -138,10 +142,59 @@ class Tiled(Choice):
             "positions": list(self.tiling.tile),
             "filters": self.tiling.tile_filters,
             "unfolds": self.tiling.unfolds,
+            "along_filters": self.tiling.micro.along_filters,
         }
 
-    def _copy_cycles(self, rows: int, columns: int) -> float:
-        return rows * (_ROW_CYCLES + _COPY_CYCLES * ceil_div(columns, self.tiling.micro.lanes))
+    def _copy_cycles(self, rows: int, columns: int, row_step: int = 0, column_step: int = FLOAT_BYTES) -> float:
+        """The steps are the source's, and decide among the ways of `routines/copy.py`."""
+        if 0 <= column_step <= _WIDEST_PITCH * FLOAT_BYTES:
+            return rows * (
+                _ROW_CYCLES + _COPY_CYCLES * ceil_div(columns, self.tiling.micro.lanes) * max(column_step // 8, 1)
+            )
+        transposes = abs(row_step) <= FLOAT_BYTES and min(rows, columns) >= 4
+        gather = _GATHER_CYCLES if min(abs(row_step), abs(column_step)) <= LINE_BYTES else _SCATTER_CYCLES
+        return rows * columns * (_TRANSPOSE_CYCLES if transposes else gather)
+
+    def _halo_cycles(self) -> float:
+        """Of one block."""
+        tiling, geometry, axis = self.tiling, self.tiling.geometry, self.tiling.stacked_axis
+        rows, pixels = tiling.halo_pixels // tiling.halo[-1].length, tiling.halo[-1].length
+        layers, layer_step = tiling.halo_channels, geometry.input_channel_step
+        if axis is not None:
+            rows, layers, layer_step = rows // tiling.tile[axis] * layers, tiling.tile[axis], geometry.input_step[axis]
+        pixel_step = geometry.input_step[-1] * tiling.halo[-1].stride
+        matrix = pixels, layers, pixel_step, layer_step
+        if tiling.halo_step[-1] == FLOAT_BYTES:
+            matrix = layers, pixels, layer_step, pixel_step
+        plain = self._copy_cycles(*matrix[:2])
+        if tiling.input_in_place:
+            return rows * (_CALL_CYCLES + plain) * _IN_PLACE_SHARE
+        return rows * (
+            _CALL_CYCLES + self._copy_cycles(*matrix) + plain * _PROLOGUE_COPIES * bool(self.problem.prologue)
+        )
+
+    def _filter_cycles(self) -> float:
+        """Of one block. In place too, it must come from afar."""
+        tiling, run, filter_step = self.tiling, self.tiling.term_run, self.tiling.geometry.weight_filter_step
+        if tiling.micro.along_filters:
+            each = self._copy_cycles(run.terms, tiling.tile_filters, run.step, filter_step)
+        elif run.terms_apart == 1:
+            each = self._copy_cycles(tiling.tile_filters, run.terms, filter_step, run.step)
+        else:
+            each = tiling.tile_filters * run.terms * _SCATTER_CYCLES
+        return each * tiling.block.terms / run.terms
+
+    def _epilogue_cycles(self) -> float:
+        tiling, geometry, filters = self.tiling, self.tiling.geometry, self.tiling.tile_filters
+        if tiling.writes_directly:
+            return 0
+        lines, width = math.prod(tiling.tile[:-1]), tiling.tile[-1]
+        if tiling.micro.along_filters and not tiling.transposes_sums:
+            return self._copy_cycles(lines * width, filters)
+        step = next(filter(None, reversed(geometry.output_step)), 0)
+        stores = self._copy_cycles(filters * lines, width)
+        stores += filters * lines * width * _SCATTER_CYCLES * (step != self.problem.output.item_bytes)
+        return stores + filters * lines * width * _TRANSPOSE_CYCLES * tiling.transposes_sums
 
     def _multiply_cycles(self) -> float:
         tiling, micro = self.tiling, self.tiling.micro
@@ -169,24 +222,8 @@ class Tiled(Choice):
     def cycles(self) -> float:
         """Copies are costed as if every task were a full one."""
         tiling = self.tiling
-        halo_width, width = tiling.halo[-1].length, tiling.tile[-1]
-        if tiling.micro.along_filters:
-            halo_row = self._copy_cycles(halo_width, tiling.halo_channels)
-            epilogue = self._copy_cycles(tiling.positions, tiling.tile_filters)
-        else:
-            halo_row = self._copy_cycles(tiling.halo_channels, halo_width)
-            epilogue = self._copy_cycles(tiling.tile_filters * math.prod(tiling.tile[:-1]), width)
-        rows = tiling.halo_pixels // halo_width
-        if (axis := tiling.stacked_axis) is not None:
-            halo_row = self._copy_cycles(tiling.tile[axis], halo_width)
-            rows = rows // tiling.tile[axis] * tiling.halo_channels
-        halo_row *= 1 + _PROLOGUE_COPIES * bool(self.problem.prologue)
-        halo = rows * (_CALL_CYCLES + halo_row) * (_IN_PLACE_SHARE if tiling.input_in_place else 1)
-        epilogue *= (not tiling.writes_directly) + tiling.transposes_sums
-        filter = self._copy_cycles(tiling.tile_filters, tiling.block.terms)  # in place too, it must come from afar
-        filter *= _TRANSPOSING_COPIES if tiling.micro.along_filters else 1
-        blocks = self.problem.terms / tiling.block.terms
-        task = _TASK_CYCLES + blocks * (halo + filter + self._filled() * self._multiply_cycles()) + epilogue
+        block = self._halo_cycles() + self._filter_cycles() + self._filled() * self._multiply_cycles()
+        task = _TASK_CYCLES + self.problem.terms / tiling.block.terms * block + self._epilogue_cycles()
         return self.tasks * task * (1 + _FULL_L2_SHARE * tiling.scratch_bytes / self.target.machine.l2_bytes)
 
     def explain(self) -> dict[str, str]:

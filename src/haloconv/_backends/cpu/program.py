@@ -146,6 +146,7 @@ def _schedule(problem: Problem, tiling: Tiling, parts: _Parts) -> records.Schedu
         run_axes=run.axes,
         run_step=run.step,
         run_terms_apart=run.terms_apart,
+        run_piece=tiling.run_piece,
         stack_size=0 if stack is None else tiling.tile[stack],
         stacked=tuple(axis == stack for axis in range(records.AXES)),
         stack_step=0 if stack is None else tiling.halo_step[stack],

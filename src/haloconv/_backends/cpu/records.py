@@ -162,6 +162,7 @@ class Schedule(Generic[T]):
     run_axes: T  # the fields of a `TermRun`
     run_step: T
     run_terms_apart: T
+    run_piece: T
     stack_size: T  # 0 without a stacked axis
     stacked: tuple[T, ...]  # 1 for that axis
     stack_step: T

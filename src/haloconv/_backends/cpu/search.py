@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro_kernel, reduction_block, term_run
+from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro_kernels, reduction_block, term_run
 from haloconv._backends.cpu.choices import Tiled
 from haloconv._backends.cpu.machine import Machine, Target
 from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
@@ -23,6 +23,7 @@ _IN_PLACE_POSITIONS = 4096
 _TILE_FILTERS = (512, 256, 128, 64, 32, 16)
 _USUAL_FILTERS = 128
 _TASKS_A_CORE = 2  # with fewer, smaller tiles may keep the threads busier
+_TURNING_GAIN = 1.1  # for less, the other axis of vectors is not worth its compiles
 _seconds = operator.attrgetter("seconds")
 _LARGEST_TILES = 4  # that fit; past those, overheads only grow
 
@@ -76,8 +77,8 @@ class _Space(NamedTuple):
         return itertools.islice(fit, _LARGEST_TILES)
 
 
-def _space(problem: Problem, machine: Machine) -> _Space:
-    geometry, micro = geometry_of(problem), micro_kernel(problem, machine)
+def _space(problem: Problem, machine: Machine, micro: MicroKernel) -> _Space:
+    geometry = geometry_of(problem)
     block = reduction_block(geometry)
     run = term_run(geometry, block)
     is_dense = (run.terms, run.step) == (block.terms, FLOAT_BYTES)
@@ -102,9 +103,10 @@ def _space(problem: Problem, machine: Machine) -> _Space:
 
 
 def every_candidate(problem: Problem, target: Target) -> Iterator[Tiled]:
-    space = _space(problem, target.machine)
-    for filters, unfolds in itertools.product(space.filters, (False, True)[: 1 + space.may_unfold]):
-        yield from (Tiled(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
+    for micro in micro_kernels(problem, target.machine):
+        space = _space(problem, target.machine, micro)
+        for filters, unfolds in itertools.product(space.filters, (False, True)[: 1 + space.may_unfold]):
+            yield from (Tiled(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
 
 
 def _descend(first: Tiled, others: Iterable[Tiled]) -> Tiled:
@@ -116,9 +118,9 @@ def _descend(first: Tiled, others: Iterable[Tiled]) -> Tiled:
     return first
 
 
-def likely_best(problem: Problem, target: Target) -> Tiled:
+def _best_with(micro: MicroKernel, problem: Problem, target: Target) -> Tiled:
     """It settles the filters of a task, then unfolding, and then the tile, in a handful of estimates."""
-    space = _space(problem, target.machine)
+    space = _space(problem, target.machine, micro)
 
     def choices(filters: int, unfolds: bool = False) -> Iterator[Tiled]:
         return (Tiled(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
@@ -143,3 +145,8 @@ def likely_best(problem: Problem, target: Target) -> Tiled:
         best,
         (Tiled(problem, target, space.make(tile, best.tiling.tile_filters, best.tiling.unfolds)) for tile in tiles),
     )
+
+
+def likely_best(problem: Problem, target: Target) -> Tiled:
+    usual, *turned = (_best_with(micro, problem, target) for micro in micro_kernels(problem, target.machine))
+    return next((choice for choice in turned if choice.seconds * _TURNING_GAIN < usual.seconds), usual)

@@ -20,6 +20,7 @@ from haloconv._core.problem import ceil_div, round_up
 
 LINE_BYTES = 64
 STACK_BYTES = 2048  # so little scratch lies on the thread's stack, which saves a small call an allocation
+_SHORT_PIECE_TERMS = 4  # with a line for each of 64 filters, they fill half of an L1 cache
 
 
 def odd_lines(nbytes: int) -> int:
@@ -187,6 +188,13 @@ class Tiling:
     @cached
     def term_run(self) -> TermRun:
         return term_run(self.geometry, self.block)
+
+    @property
+    def run_piece(self) -> int:
+        """The terms of one copy. Where runs share cache lines, they take turns while those are in the L1 cache."""
+        run = self.term_run
+        takes_turns = self.micro.along_filters and abs(run.step) > abs(self.geometry.weight_filter_step) > FLOAT_BYTES
+        return _SHORT_PIECE_TERMS if takes_turns and run.terms < self.block.terms else run.terms
 
     @cached
     def stacked_axis(self) -> int | None:

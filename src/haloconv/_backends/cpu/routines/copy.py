@@ -73,11 +73,18 @@ def copy(code: Code, dtype: DType) -> None:
     def single(row: Int, column: Int, width: int) -> Floats:
         return load(row, dtype, 1, column * column_step)
 
-    def gathered(row: Int, column: Int, width: int) -> Floats:
-        first, items = row + column * column_step, ir.Constant(vector(stored_type(dtype), width), None)
-        for lane in range(width):
-            items = code.builder.insert_element(items, first.load(stored_type(dtype), column_step * lane), I32(lane))
-        return widen(code, items, dtype)
+    def gathering(width: int) -> None:
+        """The inner loop takes the source's shorter step."""
+        by_rows = row_step >= column_step.max(-column_step)
+        vectors, item = columns.ceil_div(width), stored_type(dtype)
+        ahead = by_rows.choose(row_step * _ROWS_AHEAD, column_step * width)
+        with code.loops([by_rows.choose(rows, vectors), by_rows.choose(vectors, rows)]) as (outer, inner):
+            row, column = by_rows.choose(outer, inner), (by_rows.choose(inner, outer) * width).min(columns - width)
+            first, items = source + row * row_step + column * column_step, ir.Constant(vector(item, width), None)
+            for lane in range(width):
+                first.prefetch(ahead + column_step * lane)
+                items = code.builder.insert_element(items, first.load(item, column_step * lane), I32(lane))
+            (to + row * to_row_step).store(widen(code, items, dtype).value, column * FLOAT_BYTES)
 
     def transposing(width: int) -> None:
         with code.loop(0, columns, width) as next_column, code.loop(0, rows, width) as next_row:
@@ -105,5 +112,5 @@ def copy(code: Code, dtype: DType) -> None:
         with code.case(fits(width) & row_step.equals(item_bytes) & (rows >= width)):
             transposing(width)
     with code.case(fits(_GATHERED_LANES)):
-        sweep(_GATHERED_LANES, gathered)
+        gathering(_GATHERED_LANES)
     sweep(1, single)

@@ -5,11 +5,13 @@ import operator
 from typing import NamedTuple
 
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, Geometry, Job, Schedule
-from haloconv._backends.cpu.routines.code import Code, Int, Value, dot, vector
+from haloconv._backends.cpu.routines.code import I32, Code, Int, Value, dot, vector
 from haloconv._backends.cpu.routines.common import read_job
 from haloconv._backends.cpu.routines.numerics import Floats, broadcast, load, narrow, stored_type
 from haloconv._backends.cpu.routines.steps import Steps
 from haloconv._core.problem import ITEM_BYTES, DType
+
+_FILTERS_AHEAD = 2  # their rows lie too far apart for the processor to foresee
 
 
 class _Dimension(NamedTuple):
@@ -82,6 +84,7 @@ def epilogue(code: Code, along_filters: bool, finish: Finish) -> None:
             whole = (contiguous & row.residual_step.equals(item_bytes)).choose(row.extent - row.extent % lanes, 0)
         else:
             whole = (contiguous & (row.extent >= lanes)).choose(row.extent, 0)
+        scattered = whole if has_residual else whole.max(row.extent - row.extent % lanes)
         buffer = code.stack(vector(item, lanes))  # for the rest, which is gathered and scattered lane by lane
         buffer.store(narrow(Floats.zeros(code, lanes), dtype))
 
@@ -101,7 +104,13 @@ def epilogue(code: Code, along_filters: bool, finish: Finish) -> None:
             with code.loop(0, whole, lanes) as next_column:
                 column = next_column.min(whole - lanes)
                 output_row.store(results(column, residual_row + column * item_bytes), column * item_bytes)
-            with code.loop(whole, row.extent, lanes) as column:
+            with code.loop(whole, scattered, lanes) as column:
+                first, values = output_row + column * row.output_step, results(column, buffer)
+                for lane in range(0, lanes, 8):  # a cache line apart, at a stride of 2
+                    first.prefetch(outer[0].output_step * _FILTERS_AHEAD + row.output_step * lane)
+                for lane in range(lanes):
+                    first.store(code.builder.extract_element(values, I32(lane)), row.output_step * lane)
+            with code.loop(scattered, row.extent, lanes) as column:
                 count = (row.extent - column).min(lanes)
                 if has_residual:
                     with code.loop(0, count) as lane:
@@ -111,6 +120,6 @@ def epilogue(code: Code, along_filters: bool, finish: Finish) -> None:
                     output_row.store(buffer.load(item, lane * item_bytes), (column + lane) * row.output_step)
 
     if code.machine.lanes > 4:
-        with code.case(contiguous & (row.extent < code.machine.lanes)):
+        with code.case(row.extent < code.machine.lanes):
             store_rows(4)
     store_rows(code.machine.lanes)

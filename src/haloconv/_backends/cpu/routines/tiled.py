@@ -143,27 +143,28 @@ class Worker:
         along(0, code.integer(1), masks)
 
     def load_panel(self, panel: Int, weights: Int, filters: Int, channels: Int, taps: list[Int]) -> None:
-        """Each copy brings one run of terms for the filters."""
+        """Each copy brings a piece of one run of terms."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
         sizes, steps = [channels, *taps], (geometry.weight_channel_step, *geometry.weight_step)
         in_run = [(schedule.run_axes >> axis & 1).differs(0) for axis in range(len(sizes))]
-        count = _product([inside.choose(size, 1) for inside, size in zip(in_run, sizes, strict=True)])
+        length = _product([inside.choose(size, 1) for inside, size in zip(in_run, sizes, strict=True)])
+        others = [inside.choose(1, size) for inside, size in zip(in_run, sizes, strict=True)]
         terms_apart, step = schedule.run_terms_apart, schedule.run_step
         filter_step, filter_bytes = geometry.weight_filter_step, schedule.block_terms * FLOAT_BYTES
-        with code.loops([inside.choose(1, size) for inside, size in zip(in_run, sizes, strict=True)]) as indices:
-            source = weights + dot(indices, steps)
-            term = code.integer(0)
-            for index, size in zip(indices, sizes, strict=True):
+        at_a_time = self.micro.columns if self.micro.along_filters else filters
+        with code.loops([filters, length], [at_a_time, schedule.run_piece]) as (first, start), code.loops(others) as at:
+            source = weights + first * filter_step + start * step + dot(at, steps)
+            count, term = (length - start).min(schedule.run_piece), code.integer(0)
+            for index, size in zip(at, sizes, strict=True):
                 term = term * size + index
+            term += start * terms_apart
             if self.micro.along_filters:
                 term_bytes = self.micro.columns * FLOAT_BYTES
-                with code.loop(0, filters, self.micro.columns) as first:
-                    to = (panel + first * filter_bytes + term * term_bytes, terms_apart * term_bytes, FLOAT_BYTES)
-                    in_strip = (filters - first).min(self.micro.columns)
-                    schedule.copy_weight.call(*to, source + first * filter_step, step, filter_step, count, in_strip)
+                to = (panel + first * filter_bytes + term * term_bytes, terms_apart * term_bytes, FLOAT_BYTES)
+                schedule.copy_weight.call(*to, source, step, filter_step, count, (filters - first).min(at_a_time))
             else:
-                to_rows = (panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
-                schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
+                to = (panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
+                schedule.copy_weight.call(*to, source, filter_step, step, filters, count)
 
     def reduce(self, task: Task) -> None:
         """Fills the sums block by block, or with the last block the output."""
