@@ -78,7 +78,7 @@ def test_each_instruction_set_compiles_and_calls_no_library(machine):
     before, after = (Steps.of(program, problem.operands) for program in (problem.prologue, problem.epilogue))
     fused = (prologue, True, before), (epilogue, False, Finish("float16", after))
     wide = micro_kernel(Case(channels=16, filters=64, input=LAST).problem, machine)
-    others = *fused, (winograd.pack, wide), (winograd.winograd, wide)
+    others = *fused, (winograd.pack, wide, 4), (winograd.winograd, wide, 4)
     for routine in (copy, "float16"), (multiply, micro, finish, False), (multiply, grouped, finish, True), *others:
         object_file = compile_routine(machine, *routine)
         assert object_file.startswith(b"\x7fELF")
@@ -87,9 +87,12 @@ def test_each_instruction_set_compiles_and_calls_no_library(machine):
 
 
 @each_machine
-def test_winograd_at_each_width(machine):
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograd_at_each_width(machine, side):
     case = Case(batch=2, channels=21, filters=70, groups=2, sizes=(3, 5, 9), taps=(2, 3, 3), padding=1, bias=FIRST)
-    Cpu().check(case, choose(case, machine, "winograd"), ALL_VALUES)
+    case = dataclasses.replace(case, mode="fp32" if side == 2 else "tf32")
+    choices = planner.ranked(cpu, case.problem, Target(machine, cores=1), "winograd")
+    Cpu().check(case, next(choice for choice in choices if choice.layout.side == side), ALL_VALUES)
 
 
 @each_machine

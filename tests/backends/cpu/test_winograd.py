@@ -10,6 +10,7 @@ from runners import Cpu
 
 import haloconv
 from haloconv._backends.cpu import compiler
+from haloconv._core import reference
 from haloconv._planning import planner
 
 LARGE = Case(channels=64, filters=64, sizes=(56, 56), padding=1)
@@ -22,6 +23,16 @@ def normal(*shapes):
 
 def run(kernel, x, w):
     return haloconv.plan(x, w, padding=1, kernel=kernel)(x, w)
+
+
+def with_side(side, case, runner):
+    return [choice for choice in runner.choices(case, "winograd") if choice.layout.side == side]
+
+
+def in_large_patches(x, w):
+    plan = haloconv.plan(x, w, padding=1, precision="tf32")
+    assert "patches of 4x4" in plan.explain()
+    return plan(x, w)
 
 
 def usual(case, cores=1):
@@ -52,13 +63,15 @@ def test_the_family_does_not_follow_the_cores():
 
 
 @pytest.mark.parametrize("order", [FIRST, LAST])
-def test_every_tile_gives_the_same_bits(order):
+@pytest.mark.parametrize("side", [2, 4])
+def test_every_tile_gives_the_same_bits(order, side):
     runner, results = Cpu(), set()
     runner.target = dataclasses.replace(runner.target, cores=2)
-    case = Case(batch=3, channels=70, filters=136, sizes=(13, 37), padding=1, input=order)
-    choices = runner.choices(case, "winograd")
+    case = Case(batch=3, channels=70, filters=136, sizes=(13, 37), padding=1, input=order, mode="tf32")
+    choices = with_side(side, case, runner)
     for choice in choices:
         arrays = case.arrays("floats")
+        arrays["input"].array[:, :, 5::6, ::7] *= 1000
         runner.run(choice, arrays)
         results.add(arrays["output"].array.tobytes())
     assert len(choices) > 10 and len(results) == 1
@@ -112,3 +125,69 @@ def test_the_worst_error_is_within_twice_pytorchs(channels, data):
     exact = torch.conv2d(x.double(), w.double(), padding=1)
     ours, theirs = ((y - exact).abs().max() for y in (run("winograd", x, w), torch.conv2d(x, w, padding=1)))
     assert ours <= 2 * theirs
+
+
+@pytest.mark.parametrize(
+    ("changes", "side"),
+    [
+        ({"mode": "tf32"}, 4),
+        ({"mode": "mixed"}, 4),
+        ({"mode": "tf32", "batch_invariant": True}, 2),
+        ({"mode": "fp32"}, 2),
+        ({"mode": "fp16"}, 2),
+        ({"mode": "mixed_fp32"}, 2),
+    ],
+)
+def test_large_patches_need_leave_to_round(changes, side):
+    case, runner = dataclasses.replace(LARGE, **changes), Cpu()
+    assert planner.choose(runner.backend, case.problem, runner.target).layout.side == side
+    assert bool(with_side(4, case, runner)) == (side == 4)
+
+
+def test_the_side_does_not_follow_the_cores():
+    runner, found = Cpu(), set()
+    for size in range(2, 24):
+        problem = dataclasses.replace(LARGE, channels=256, filters=256, sizes=(size, size), mode="tf32").problem
+        targets = (dataclasses.replace(runner.target, cores=cores) for cores in (1, 2, 64))
+        (side,) = {planner.choose(runner.backend, problem, target, "winograd").layout.side for target in targets}
+        found.add(side)
+    assert found == {2, 4}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sizes": (1, 1)},
+        {"sizes": (7, 10), "padding": (4, 6)},
+        {"sizes": (9, 6), "padding_mode": "reflect", "input": LAST, "residual": "output"},
+        {"sizes": (3, 5), "upsample": 2, "scale": FIRST, "input_activation": "relu", "mode": "mixed"},
+        {"sizes": (5, 6, 7), "taps": (3, 3, 3), "stride": (2, 1, 1), "dilation": (2, 1, 1), "padding": (3, 1, 0)},
+        {"sizes": (8, 8), "channels": 1024},
+    ],
+    ids=["one_pixel", "windows_of_padding", "reflected", "fused", "3d", "long_sums"],
+)
+def test_large_patches(changes):
+    case, runner = Case(**{"batch": 2, "channels": 19, "filters": 17, "padding": 1, "mode": "tf32", **changes}), Cpu()
+    choices = with_side(4, case, runner)
+    for choice in choices[0], choices[-1]:
+        runner.check(case, choice, ("integers", "floats", "specials"))
+
+
+@pytest.mark.parametrize("loudness", [1, 31, 1e3, 1e30, np.inf, np.nan])
+def test_a_loud_pixel_does_not_drown_the_windows_beside_it(loudness):
+    """The tolerance follows each output's own window, and is next to nothing where that is all zeros."""
+    x, w = normal((1, 40, 45, 46), (32, 40, 3, 3))
+    x[:, :, 13:22, 9:30] = 0
+    x[:, 37, ::7, ::7] = loudness
+    problem = Case(channels=40, filters=32, sizes=(45, 46), padding=1, mode="tf32").problem
+    with np.errstate(invalid="ignore"):
+        exact, allowed = reference.evaluate(problem, input=x, weight=w)
+    assert reference.first_wrong(in_large_patches(x, w), exact, allowed) is None
+
+
+def test_large_patches_round_less_than_tf32():
+    x, w = normal((1, 64, 48, 48), (64, 64, 3, 3))
+    exact = torch.conv2d(*(torch.from_numpy(a).double() for a in (x, w)), padding=1).numpy()
+    rounded = (torch.from_numpy(a).half().double() for a in (x, w))  # float16 has TF32's mantissa
+    theirs = abs(torch.conv2d(*rounded, padding=1).numpy() - exact).max()
+    assert abs(in_large_patches(x, w) - exact).max() < theirs / 10

@@ -46,7 +46,7 @@ def candidates(kernel: str, problem: Problem, target: Target, search: Search) ->
     if kernel == "plain":
         return [Plain(problem, target)]
     if kernel == "winograd":
-        return winograd.candidates(problem, target)
+        return winograd.candidates(problem, target, search.wide)
     return list(every_candidate(problem, target)) if search.wide else [likely_best(problem, target)]
 
 

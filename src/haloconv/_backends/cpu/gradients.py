@@ -13,7 +13,7 @@ _TRANSPOSING_SHARE = 0.1  # of the time, where a vector's lanes are no neighbour
 
 
 class InputAsFilter(Problem):
-    """Its input is the call's weight, and the reverse. Its output is the call's, with the taps from the last to the first."""
+    """Its input is the call's weight, and the reverse. Its output is the call's, with the taps reversed."""
 
     @property
     def output_start(self) -> int:
@@ -72,10 +72,11 @@ def _input_as_filter(problem: FilterGradient) -> Problem | None:
     """It slides over the output's gradient. With a stride, that takes a single tap."""
     axes, input, output = [], _exchanged(problem.input), problem.output
     for axis in problem.axes:
-        before, after = (axis.window - 1 - pad for pad in (axis.pad_before, axis.pad_after))
+        pixels, before = ceil_div(axis.size, axis.stride), axis.window - 1 - axis.pad_before
+        after = axis.window - 1 + pixels - axis.out_size - before
         if problem.groups > 1 or min(before, after) < 0 or min(axis.stride, axis.taps) > 1:
             return None
-        axes.append(Axis(axis.out_size, ceil_div(axis.size, axis.stride), axis.dilation, 1, before, after))
+        axes.append(Axis(axis.out_size, pixels, axis.dilation, 1, before, after))
     pitches = (axis.stride * stride for axis, stride in zip(problem.axes, input.strides[2:], strict=True))
     return InputAsFilter(
         tuple(axes),

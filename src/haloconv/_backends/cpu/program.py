@@ -179,6 +179,7 @@ def build_winograd(choice: Winograd) -> Program:
     base = _schedule(choice.problem, layout.tiling, parts)
     shared = replace(
         base,
+        multiply=parts.routine(multiply, micro, None, False, True),
         term_offsets=parts.table(range(0, layout.terms_at_a_time * records.FLOAT_BYTES, records.FLOAT_BYTES)),
         row_offsets=parts.table(patch * layout.input_row_step for patch in range(layout.patches)),
         tile_filters=choice.task_filters,
@@ -201,9 +202,11 @@ def build_winograd(choice: Winograd) -> Program:
         input_plane_step=layout.input_plane_step,
         products_offset=layout.products_offset,
         product_plane_step=layout.product_plane_step,
+        peaks_offset=layout.peaks_offset,
+        marks_offset=layout.marks_offset,
         packed_plane_step=packing.plane_step,
         packed_strip_step=packing.strip_step,
         halo_row_step=layout.tiling.halo_step[-2],
     )
-    packer = Program(choice.packer, parts.routine(winograd.pack, micro), records.pack(schedule), parts)
-    return Program(choice, parts.routine(winograd.winograd, micro), records.pack(schedule), parts, packer)
+    packer = Program(choice.packer, parts.routine(winograd.pack, micro, layout.side), records.pack(schedule), parts)
+    return Program(choice, parts.routine(winograd.winograd, micro, layout.side), records.pack(schedule), parts, packer)

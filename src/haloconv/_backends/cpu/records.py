@@ -199,6 +199,8 @@ class WinogradSchedule(Schedule[T]):
     input_plane_step: T
     products_offset: T
     product_plane_step: T
+    peaks_offset: T
+    marks_offset: T
     packed_plane_step: T
     packed_strip_step: T
     halo_row_step: T

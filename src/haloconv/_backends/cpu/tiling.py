@@ -56,7 +56,8 @@ class HaloAxis(NamedTuple):
     @functools.lru_cache(maxsize=1024)
     def of(cls, outputs: int, taps: int, stride: int, dilation: int, any_pitch: bool) -> "HaloAxis":
         """With `any_pitch`, outputs need not read consecutive pixels, so the halo may keep the input's order."""
-        stride = stride if outputs > 1 else dilation
+        if any_pitch and outputs == 1:
+            return cls(1, taps, 1, dilation)
         common = math.gcd(stride, dilation)
         phases, shift = min(taps, stride // common), dilation // common
         length = outputs + (taps - 1) // phases * shift

@@ -1,7 +1,8 @@
-"""Winograd's F(2x2, 3x3): how it cuts a problem up, and what that costs. Pure arithmetic.
+"""Winograd's F(2x2, 3x3) and F(4x4, 3x3): how they cut a problem up, and what that costs. Pure arithmetic.
 
-A patch is 2x2 outputs, which take 16 multiplications for each channel and filter in place of 36. Its 4x4 pixels and the
-filter's taps are each transformed into 16 numbers, one for each plane. A plane is a matrix product of its own:
+A patch is 2x2 outputs, which take 16 multiplications for each channel and filter in place of 36; or 4x4, which take
+36 in place of 144. Its pixels and the filter's taps are each transformed into so many numbers, one for each plane. A
+plane is a matrix product of its own:
 
     halo --> inputs [plane][patch][term]  x  packed [plane][term][filter]  =  products [plane][patch][filter] --> sums
 
@@ -20,16 +21,16 @@ from haloconv._backends.cpu.blocking import Block, MicroKernel, along_filters_ti
 from haloconv._backends.cpu.choices import Choice
 from haloconv._backends.cpu.gradients import InputAsFilter
 from haloconv._backends.cpu.machine import Machine, Target
-from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
+from haloconv._backends.cpu.records import FLOAT_BYTES, WORD_BYTES, Geometry, geometry_of
 from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling, odd_lines
 from haloconv._core.caches import cached
 from haloconv._core.folding import digits_of
 from haloconv._core.problem import Problem, ceil_div, round_up
 
-PLANES, TAPS = 16, 9
+TAPS = 9
 _FEWEST_CHANNELS = 16
 _MOST_TERMS = 4096  # so that the smallest tile's scratch is under the limit
-_MOST_SCRATCH_BYTES = 2 * 2**20
+_MOST_SCRATCH_BYTES = 4 * 2**20  # a tile of many channels needs that to repay its reading of the filter
 _CHUNK_FILTERS = 64
 _MOST_TERMS_AT_A_TIME = 64  # longer sums round worse
 _TILE_PATCHES = (144, 96, 72, 48, 36, 24, 12, 4, 1)
@@ -42,9 +43,13 @@ _FMA_CYCLES = 0.65
 _DIRECT_FMA_CYCLES = 0.8  # of the tiled family
 _FILTER_CYCLES = 6  # the wait for the packed filter, which each tile reads anew
 _COPY_CYCLES = 8
-_TRANSFORM_CYCLES = 40
-_PACK_CYCLES = 400
+_TRANSFORM_CYCLES = 2.5  # for each plane, as is the next
+_PACK_CYCLES = 25
 _SPILL_SHARE = 0.1  # of a task's time, which is lost for each L2 cache that its scratch fills
+
+
+def planes_of(side: int) -> int:
+    return (side + 2) ** 2
 
 
 class Packing(NamedTuple):
@@ -55,6 +60,7 @@ class Packing(NamedTuple):
     channels: int
     terms: int
     columns: int
+    planes: int
 
     @property
     def strips(self) -> int:
@@ -66,7 +72,7 @@ class Packing(NamedTuple):
 
     @property
     def strip_step(self) -> int:
-        return (PLANES + TAPS) * self.plane_step
+        return (self.planes + TAPS) * self.plane_step
 
     @property
     def nbytes(self) -> int:
@@ -80,13 +86,18 @@ def _terms(geometry: Geometry[int]) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    """Scratch is `the tiling's | inputs | products`."""
+    """Scratch is `the tiling's | inputs | products | peaks | marks`. The last two serve patches of 4x4."""
 
     tiling: Tiling
+    side: int  # of a patch
+
+    @property
+    def planes(self) -> int:
+        return planes_of(self.side)
 
     @cached
     def patches(self) -> int:
-        return math.prod(self.tiling.tile) // 4
+        return math.prod(self.tiling.tile) // self.side**2
 
     @property
     def terms_at_a_time(self) -> int:
@@ -108,19 +119,29 @@ class Layout:
 
     @property
     def products_offset(self) -> int:
-        return self.inputs_offset + PLANES * self.input_plane_step
+        return self.inputs_offset + self.planes * self.input_plane_step
 
     @property
     def product_plane_step(self) -> int:
         return odd_lines(round_up(self.patches, self.tiling.micro.rows) * self.tiling.sums_row_step)
 
+    @property
+    def peaks_offset(self) -> int:
+        """The largest magnitude among the channels of each of the halo's pixels."""
+        return self.products_offset + self.planes * self.product_plane_step
+
+    @property
+    def marks_offset(self) -> int:
+        """A word for each patch, with a bit for each output that is to be summed directly."""
+        return self.peaks_offset + self.tiling.halo_pixels * FLOAT_BYTES
+
     @cached
     def scratch_bytes(self) -> int:
-        return self.products_offset + PLANES * self.product_plane_step
+        return round_up(self.marks_offset + self.patches * WORD_BYTES, LINE_BYTES)
 
     def patch_positions(self) -> Iterator[int]:
         *images, height, width = self.tiling.tile
-        corners = itertools.product(range(0, math.prod(images) * height, 2), range(0, width, 2))
+        corners = itertools.product(range(0, math.prod(images) * height, self.side), range(0, width, self.side))
         return (row * width + column for row, column in corners)
 
 
@@ -136,7 +157,8 @@ class Packer(Choice):
 
     @property
     def cycles(self) -> float:
-        return self.tasks * self.format.terms * self.format.columns / self.target.machine.lanes * _PACK_CYCLES
+        vectors = self.tasks * self.format.terms * self.format.columns / self.target.machine.lanes
+        return vectors * self.format.planes * _PACK_CYCLES
 
 
 @dataclass(frozen=True)
@@ -149,7 +171,9 @@ class Winograd(Choice):
     @cached
     def packing(self) -> Packing:
         geometry, columns = self.layout.tiling.geometry, self.layout.tiling.micro.columns
-        return Packing(geometry.groups, geometry.filters, geometry.channels, _terms(geometry), columns)
+        return Packing(
+            geometry.groups, geometry.filters, geometry.channels, _terms(geometry), columns, self.layout.planes
+        )
 
     @property
     def packed_bytes(self) -> int:
@@ -178,8 +202,8 @@ class Winograd(Choice):
         vectors = ceil_div(min(self.task_filters, tiling.filters), lanes)
         lines = (tiling.halo_pixels + tiling.positions * vectors / 4) / tiling.tile[-1]
         copied = tiling.halo_pixels * ceil_div(tiling.halo_channels, lanes) + tiling.positions * vectors
-        transformed = layout.patches * (ceil_div(terms, lanes) + vectors)
-        task = PLANES * terms * vectors * (rows * _FMA_CYCLES + _FILTER_CYCLES)
+        transformed = layout.planes * layout.patches * (ceil_div(terms, lanes) + vectors)
+        task = layout.planes * terms * vectors * (rows * _FMA_CYCLES + _FILTER_CYCLES)
         task += _TASK_CYCLES + lines * _ROW_CYCLES + copied * _COPY_CYCLES + transformed * _TRANSFORM_CYCLES
         return self.tasks * task * (1 + _SPILL_SHARE * layout.scratch_bytes / self.target.machine.l2_bytes)
 
@@ -189,15 +213,15 @@ class Winograd(Choice):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"positions": list(self.layout.tiling.tile), "filters": self.task_filters}
+        return {"positions": list(self.layout.tiling.tile), "filters": self.task_filters, "patch": self.layout.side}
 
     def explain(self) -> dict[str, str]:
-        micro, box = self.layout.tiling.micro, self.layout.tiling.box_text
+        micro, box, side = self.layout.tiling.micro, self.layout.tiling.box_text, self.layout.side
         return {
-            "tile": f"{box} positions by {self.task_filters} filters, in patches of 2x2",
+            "tile": f"{box} positions by {self.task_filters} filters, in patches of {side}x{side}",
             "vectors": f"{micro.rows} patches by {micro.columns} filters in registers",
             "split": self._split(),
-            "filter": "packed as Winograd's 16 planes, and as it is",
+            "filter": f"packed as Winograd's {self.layout.planes} planes, and as it is",
         }
 
 
@@ -213,27 +237,27 @@ def why_not(problem: Problem) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=1)  # `pays` and then the planner ask for the same problem
-def _layouts(problem: Problem, machine: Machine) -> list[Layout]:
+@functools.lru_cache(maxsize=2)  # `pays` and then the planner ask for the same problem
+def _layouts(problem: Problem, machine: Machine, side: int) -> list[Layout]:
     geometry, (rows, vectors) = geometry_of(problem), along_filters_tile(machine)
     micro = MicroKernel(True, False, rows, min(vectors, ceil_div(geometry.filters, machine.lanes)), machine.lanes, 1)
     chunk = min(_CHUNK_FILTERS // micro.columns * micro.columns, round_up(geometry.filters, micro.columns))
     *outer, height, width = geometry.out_size
     tiles: dict[tuple[int, ...], None] = {}
     for patches, widest in itertools.product(_TILE_PATCHES, _WIDEST_TILES):
-        tile = [even_part(ceil_div(width, 2), min(patches, widest))]
-        for size in ceil_div(height, 2), *reversed(outer):
+        tile = [even_part(ceil_div(width, side), min(patches, widest))]
+        for size in ceil_div(height, side), *reversed(outer):
             tile.insert(0, even_part(size, patches // math.prod(tile)))
-        tiles[*tile[:-2], 2 * tile[-2], 2 * tile[-1]] = None
+        tiles[*tile[:-2], side * tile[-2], side * tile[-1]] = None
     block = Block(geometry.channels, geometry.taps)
-    layouts = (Layout(Tiling(geometry, micro, block, True, False, None, False, tile, chunk)) for tile in tiles)
+    layouts = (Layout(Tiling(geometry, micro, block, True, False, None, False, tile, chunk), side) for tile in tiles)
     return [layout for layout in layouts if layout.scratch_bytes <= _MOST_SCRATCH_BYTES]
 
 
-def candidates(problem: Problem, target: Target) -> list[Winograd]:
+def _with_side(side: int, problem: Problem, target: Target) -> list[Winograd]:
     """Filters are shared out only where tiles are too few for the threads."""
     found = []
-    for layout in _layouts(problem, target.machine):
+    for layout in _layouts(problem, target.machine, side):
         tiling = layout.tiling
         ranges = {1, ceil_div(target.cores, tiling.tiles * tiling.groups), min(2, target.cores)}
         counts = {round_up(ceil_div(tiling.filters, count), tiling.tile_filters) for count in ranges}
@@ -241,8 +265,25 @@ def candidates(problem: Problem, target: Target) -> list[Winograd]:
     return found
 
 
+def _sides(problem: Problem) -> tuple[int, ...]:
+    """Larger patches round more than float32 does. The better side follows the batch, and changes the bits."""
+    return (2,) if problem.precision == "fp32" or problem.batch_invariant else (2, 4)
+
+
+def _cycles_alone(side: int, problem: Problem, machine: Machine) -> float:
+    """On one thread, with the packing."""
+    best = min(_with_side(side, problem, Target(machine, 1)), key=lambda choice: choice.cycles)
+    return best.cycles + best.packer.cycles
+
+
+def candidates(problem: Problem, target: Target, wide: bool) -> list[Winograd]:
+    """The count of threads has no say in the usual side."""
+    sides = _sides(problem)
+    if len(sides) > 1 and not wide:
+        sides = (min(sides, key=lambda side: _cycles_alone(side, problem, target.machine)),)
+    return [choice for side in sides for choice in _with_side(side, problem, target)]
+
+
 def pays(problem: Problem, machine: Machine) -> bool:
-    """On one thread, with its packing."""
-    best = min(candidates(problem, Target(machine, 1)), key=lambda choice: choice.cycles)
     direct = problem.output.size * problem.terms / machine.lanes * _DIRECT_FMA_CYCLES
-    return best.cycles + best.packer.cycles < direct
+    return any(_cycles_alone(side, problem, machine) < direct for side in _sides(problem))

@@ -113,11 +113,11 @@ def epilogue(code: Code, along_filters: bool, finish: Finish) -> None:
             with code.loop(scattered, row.extent, lanes) as column:
                 count = (row.extent - column).min(lanes)
                 if has_residual:
-                    with code.loop(0, count) as lane:
-                        buffer.store(residual_row.load(item, (column + lane) * row.residual_step), lane * item_bytes)
+                    with code.loop(0, count) as i:
+                        buffer.store(residual_row.load(item, (column + i) * row.residual_step), i * item_bytes)
                 buffer.store(results(column, buffer))
-                with code.loop(0, count) as lane:
-                    output_row.store(buffer.load(item, lane * item_bytes), (column + lane) * row.output_step)
+                with code.loop(0, count) as i:
+                    output_row.store(buffer.load(item, i * item_bytes), (column + i) * row.output_step)
 
     if code.machine.lanes > 4:
         with code.case(row.extent < code.machine.lanes):

@@ -15,6 +15,7 @@ from haloconv._backends.cpu.routines.code import I64, Code, Int, Variable
 from haloconv._backends.cpu.routines.common import read_job
 from haloconv._backends.cpu.routines.epilogue import Finish
 from haloconv._backends.cpu.routines.numerics import Floats, broadcast, load
+from haloconv._backends.cpu.tiling import LINE_BYTES
 from haloconv._core.problem import ITEM_BYTES
 
 _UNROLL = 4  # terms for each turn of the loop: its counting would otherwise take issue slots from the FMAs
@@ -87,8 +88,8 @@ class _Products:
             for total, left, right in zip(row_totals, own, shared, strict=True):
                 total.set(left.multiply_add(right, Floats(self.code, total.get())).value)
 
-    def add(self, terms: Int, masks_taps: bool) -> None:
-        """Small groups go through their taps once for each channel."""
+    def add(self, terms: Int, masks_taps: bool, ahead: Int | None) -> None:
+        """Small groups go through their taps once for each channel. A quarter of a panel is fetched from `ahead`."""
         code, size = self.code, self.micro.group_size
         unmasked = count = terms // size
         if masks_taps:
@@ -102,13 +103,16 @@ class _Products:
                     self._add_term(term, count * channel, channel, masks)
             if size == 1:
                 with code.loop(0, unrolled, _UNROLL) as term:
+                    if ahead is not None:
+                        for line in range(0, _UNROLL * self.micro.columns, LINE_BYTES):
+                            ahead.prefetch(term * self.micro.columns + line)
                     for i in range(_UNROLL):
                         self._add_term(term + i, count * channel, channel)
             with code.loop(unrolled, unmasked) as term:
                 self._add_term(term, count * channel, channel)
 
 
-def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: bool) -> None:
+def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: bool, streams: bool = False) -> None:
     """routine(job, halo, panel, sums, operands, output, rows, columns, terms, block_index)
 
     Sums one block of terms from zero, then adds that to the earlier blocks' sums, which keeps rounding errors small.
@@ -116,7 +120,7 @@ def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: 
 
     With `finish`, and an `output` that is not 0, results go there from the registers. Then the last vector of positions
     overlaps the one before it, rather than overhang. With `masks_taps`, a row reads zeros for the terms whose bits
-    its mask lacks.
+    its mask lacks. With `streams`, a later call's panel follows this one in memory, and is fetched meanwhile.
     """
     job_address, halo, panel, sums, operands, output, *sizes = code.arguments(10)
     rows, columns, terms, block_index = sizes
@@ -148,7 +152,8 @@ def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: 
                     for m, start in itertools.product(range(micro.rows), starts):
                         output.prefetch(output_offsets.word(m) + start * ITEM_BYTES[finish.dtype])
 
-        products.add(terms, masks_taps)
+        ahead = panel + terms * (micro.columns * FLOAT_BYTES) + row // micro.rows * terms * micro.columns
+        products.add(terms, masks_taps, ahead if streams else None)
 
         with code.when(block_index > 0):
             for total, address, offset in cells():

@@ -163,8 +163,8 @@ class Worker:
                 to = (panel + first * filter_bytes + term * term_bytes, terms_apart * term_bytes, FLOAT_BYTES)
                 schedule.copy_weight.call(*to, source, step, filter_step, count, (filters - first).min(at_a_time))
             else:
-                to = (panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
-                schedule.copy_weight.call(*to, source, filter_step, step, filters, count)
+                to_rows = (panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
+                schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
 
     def reduce(self, task: Task) -> None:
         """Fills the sums block by block, or with the last block the output."""
