@@ -20,6 +20,7 @@ from haloconv._backends.cpu.routines.epilogue import Finish, epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
 from haloconv._backends.cpu.routines.prologue import prologue
 from haloconv._backends.cpu.routines.steps import Steps
+from haloconv._backends.cpu.search import best_with
 from haloconv._core import reference
 from haloconv._core.activations import ACTIVATIONS
 from haloconv._planning import planner
@@ -49,7 +50,11 @@ dense_and_depthwise = pytest.mark.parametrize("depthwise", [False, True], ids=["
 
 
 def choose(case, machine=HOST, kernel="tiled", **tiling):
-    choice = planner.choose(cpu, case.problem, Target(machine, cores=1), kernel)
+    """With the vectors that suit the layout, whatever the estimates say."""
+    problem, target = case.problem, Target(machine, cores=1)
+    if kernel != "tiled":
+        return planner.choose(cpu, problem, target, kernel)
+    choice = best_with(micro_kernel(problem, machine), problem, target)
     return dataclasses.replace(choice, tiling=dataclasses.replace(choice.tiling, **tiling)) if tiling else choice
 
 

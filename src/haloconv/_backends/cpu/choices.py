@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from haloconv._backends import MOST_WORKSPACE
+from haloconv._backends.cpu.blocking import MicroKernel
 from haloconv._backends.cpu.machine import Target
 from haloconv._backends.cpu.records import FLOAT_BYTES
 from haloconv._backends.cpu.threads import start_seconds
@@ -122,6 +123,18 @@ class Plain(Choice):
         return {"tile": "one output at a time", "split": self._split()}
 
 
+def _term_cycles(rows: int, vectors: int) -> float:
+    return max(rows * vectors / _FMA_PER_CYCLE, _FMA_LATENCY_CYCLES) + _LOAD_CYCLES * (rows + vectors)
+
+
+def least_turned_cycles(problem: Problem, micro: MicroKernel) -> float:
+    """With vectors across the layout: the main loop's, those of transposing each array once, and the epilogue's."""
+    sums = problem.output.size * problem.terms / (micro.rows * micro.columns) * _term_cycles(micro.rows, micro.vectors)
+    filters = problem.weight.size * (micro.along_filters and problem.weight.strides[0] != 1)
+    transposed = problem.output.size + problem.pixels * problem.in_channels + filters
+    return sums + transposed * _TRANSPOSE_CYCLES + problem.output.size * _COPY_CYCLES / micro.lanes
+
+
 @dataclass(frozen=True)
 class Tiled(Choice):
     tiling: Tiling
@@ -148,9 +161,8 @@ class Tiled(Choice):
     def _copy_cycles(self, rows: int, columns: int, row_step: int = 0, column_step: int = FLOAT_BYTES) -> float:
         """The steps are the source's, and decide among the ways of `routines/copy.py`."""
         if 0 <= column_step <= _WIDEST_PITCH * FLOAT_BYTES:
-            return rows * (
-                _ROW_CYCLES + _COPY_CYCLES * ceil_div(columns, self.tiling.micro.lanes) * max(column_step // 8, 1)
-            )
+            vectors = ceil_div(columns, self.tiling.micro.lanes) * max(column_step // (2 * FLOAT_BYTES), 1)
+            return rows * (_ROW_CYCLES + _COPY_CYCLES * vectors)
         transposes = abs(row_step) <= FLOAT_BYTES and min(rows, columns) >= 4
         gather = _GATHER_CYCLES if min(abs(row_step), abs(column_step)) <= LINE_BYTES else _SCATTER_CYCLES
         return rows * columns * (_TRANSPOSE_CYCLES if transposes else gather)
@@ -169,9 +181,8 @@ class Tiled(Choice):
         plain = self._copy_cycles(*matrix[:2])
         if tiling.input_in_place:
             return rows * (_CALL_CYCLES + plain) * _IN_PLACE_SHARE
-        return rows * (
-            _CALL_CYCLES + self._copy_cycles(*matrix) + plain * _PROLOGUE_COPIES * bool(self.problem.prologue)
-        )
+        prologue = plain * _PROLOGUE_COPIES * bool(self.problem.prologue)
+        return rows * (_CALL_CYCLES + self._copy_cycles(*matrix) + prologue)
 
     def _filter_cycles(self) -> float:
         """Of one block. In place too, it must come from afar."""
@@ -203,8 +214,7 @@ class Tiled(Choice):
         spills = tiling.strip_bytes > self.target.machine.l1_bytes
 
         def strip(vectors: int) -> float:
-            term = max(micro.rows * vectors / _FMA_PER_CYCLE, _FMA_LATENCY_CYCLES)
-            term += _LOAD_CYCLES * (micro.rows + vectors) + _L2_LOAD_CYCLES * vectors * spills
+            term = _term_cycles(micro.rows, vectors) + _L2_LOAD_CYCLES * vectors * spills
             return tiling.block.terms * term + micro.rows * vectors + _ROW_CYCLES if vectors else 0
 
         return lines * ceil_div(tiling.rows, micro.rows) * (strips * strip(micro.vectors) + strip(last_vectors))

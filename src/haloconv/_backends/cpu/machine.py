@@ -52,7 +52,7 @@ def describe_machine(triple: str, cpu: str, features: str) -> Machine:
 
 
 def _cache_bytes(index: int, usual: int) -> int:
-    """Where Linux tells. Four times the usual L2 is the promise of 2 MiB of scratch a thread."""
+    """Where Linux tells. Four times the usual L2 is the promise of 2 MiB of a tiling's scratch."""
     try:
         kib = int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().strip().removesuffix("K"))
     except (OSError, ValueError):

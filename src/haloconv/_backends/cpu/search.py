@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro_kernels, reduction_block, term_run
-from haloconv._backends.cpu.choices import Tiled
+from haloconv._backends.cpu.choices import Tiled, least_turned_cycles
 from haloconv._backends.cpu.machine import Machine, Target
 from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
 from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling
@@ -88,7 +88,7 @@ def _space(problem: Problem, machine: Machine, micro: MicroKernel) -> _Space:
     most = round_up(filters, micro.lanes if micro.along_filters else 1)
     budget = machine.l2_bytes * (2 if micro.depthwise else 6) // 8  # depthwise arrays stream through the same L2
     is_ready = _input_is_ready(problem, micro) and not _copy_pays(geometry, micro, block)
-    may_stack = not (problem.prologue or problem.upsamples) and geometry.input_channel_step not in (2, 4)
+    may_stack = not (problem.prologue or problem.upsamples) and problem.input.strides[1] != 1
     ways = in_place, is_ready, None if problem.residual else problem.output.item_bytes, may_stack
     may_unfold = not (micro.along_filters or micro.depthwise) and block.taps[-1] > 1
     may_unfold &= geometry.out_size[-1] <= _HALO_WIDTH
@@ -118,7 +118,7 @@ def _descend(first: Tiled, others: Iterable[Tiled]) -> Tiled:
     return first
 
 
-def _best_with(micro: MicroKernel, problem: Problem, target: Target) -> Tiled:
+def best_with(micro: MicroKernel, problem: Problem, target: Target) -> Tiled:
     """It settles the filters of a task, then unfolding, and then the tile, in a handful of estimates."""
     space = _space(problem, target.machine, micro)
 
@@ -148,5 +148,8 @@ def _best_with(micro: MicroKernel, problem: Problem, target: Target) -> Tiled:
 
 
 def likely_best(problem: Problem, target: Target) -> Tiled:
-    usual, *turned = (_best_with(micro, problem, target) for micro in micro_kernels(problem, target.machine))
-    return next((choice for choice in turned if choice.seconds * _TURNING_GAIN < usual.seconds), usual)
+    first, *turned = micro_kernels(problem, target.machine)
+    usual = best_with(first, problem, target)
+    hopeful = (micro for micro in turned if least_turned_cycles(problem, micro) * _TURNING_GAIN < usual.cycles)
+    others = (best_with(micro, problem, target) for micro in hopeful)
+    return next((other for other in others if other.seconds * _TURNING_GAIN < usual.seconds), usual)

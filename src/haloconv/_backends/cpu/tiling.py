@@ -79,7 +79,7 @@ class Tiling:
     Along positions, sums have the halo's pitch, so that a vector may run on from one row into the next. The positions
     between the rows are junk, which is computed and never stored. Where rows are wide enough, the main loop takes them
     one by one instead, and so can write the output itself. Where they are short, a copy of them for each tap leaves
-    no junk (`unfolds`), and the tile is one long line.
+    no junk (`unfolds`), and the tile is one long line. A halo with a `stacked_axis` has the left column's order.
     """
 
     geometry: Geometry[int]
@@ -88,7 +88,7 @@ class Tiling:
     filter_in_place: bool  # the main loop reads the caller's filter, with no panel
     input_is_ready: bool  # a copy would change no value, and would not pay
     direct_item_bytes: int | None  # the output's, if writing an element twice is harmless
-    may_stack: bool  # see `stacked_axis`
+    may_stack: bool  # the input's channels are no neighbours, and nothing changes its pixels; see `stacked_axis`
     tile: tuple[int, ...]
     tile_filters: int
     unfolds: bool = False  # each tap of the last axis is a phase of its own
