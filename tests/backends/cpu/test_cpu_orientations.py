@@ -104,7 +104,9 @@ def test_a_nan_stays_in_its_channel_of_a_gradient(name):
     ids=["short_rows", "patches", "few_filters"],
 )
 def test_vectors_along_either_axis_give_the_same_bits(case):
-    choices = {choice.settings["along_filters"]: choice for choice in Cpu().choices(case, "tiled")[::-1]}
+    every = Cpu().choices(case, "tiled")
+    assert len({str(choice.settings) for choice in every}) == len(every)
+    choices = {choice.tiling.micro.along_filters: choice for choice in every[::-1]}
     for along_filters in False, True:
         Cpu().check(case, choices[along_filters], ("integers", "floats", "specials"))
     assert bits(case, choices[False]) == bits(case, choices[True])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from haloconv._backends import MOST_WORKSPACE
-from haloconv._backends.cpu.blocking import MicroKernel
+from haloconv._backends.cpu.blocking import MicroKernel, micro_kernel
 from haloconv._backends.cpu.machine import Target
 from haloconv._backends.cpu.records import FLOAT_BYTES
 from haloconv._backends.cpu.threads import start_seconds
@@ -151,12 +151,11 @@ class Tiled(Choice):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {
-            "positions": list(self.tiling.tile),
-            "filters": self.tiling.tile_filters,
-            "unfolds": self.tiling.unfolds,
-            "along_filters": self.tiling.micro.along_filters,
-        }
+        """Turned vectors have a key of their own, so that a stored winner never matches both ways."""
+        tiling = self.tiling
+        is_turned = tiling.micro != micro_kernel(self.problem, self.target.machine)
+        unfolds = "turned_and_unfolds" if is_turned else "unfolds"
+        return {"positions": list(tiling.tile), "filters": tiling.tile_filters, unfolds: tiling.unfolds}
 
     def _copy_cycles(self, rows: int, columns: int, row_step: int = 0, column_step: int = FLOAT_BYTES) -> float:
         """The steps are the source's, and decide among the ways of `routines/copy.py`."""
