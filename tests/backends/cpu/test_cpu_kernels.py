@@ -20,6 +20,7 @@ from haloconv._backends.cpu.routines.epilogue import Finish, epilogue
 from haloconv._backends.cpu.routines.multiply import multiply
 from haloconv._backends.cpu.routines.prologue import prologue
 from haloconv._backends.cpu.routines.steps import Steps
+from haloconv._backends.cpu.search import best_with
 from haloconv._core import reference
 from haloconv._core.activations import ACTIVATIONS
 from haloconv._planning import planner
@@ -49,7 +50,11 @@ dense_and_depthwise = pytest.mark.parametrize("depthwise", [False, True], ids=["
 
 
 def choose(case, machine=HOST, kernel="tiled", **tiling):
-    choice = planner.choose(cpu, case.problem, Target(machine, cores=1), kernel)
+    """With the vectors that suit the layout, whatever the estimates say."""
+    problem, target = case.problem, Target(machine, cores=1)
+    if kernel != "tiled":
+        return planner.choose(cpu, problem, target, kernel)
+    choice = best_with(micro_kernel(problem, machine), problem, target)
     return dataclasses.replace(choice, tiling=dataclasses.replace(choice.tiling, **tiling)) if tiling else choice
 
 
@@ -78,7 +83,7 @@ def test_each_instruction_set_compiles_and_calls_no_library(machine):
     before, after = (Steps.of(program, problem.operands) for program in (problem.prologue, problem.epilogue))
     fused = (prologue, True, before), (epilogue, False, Finish("float16", after))
     wide = micro_kernel(Case(channels=16, filters=64, input=LAST).problem, machine)
-    others = *fused, (winograd.pack, wide), (winograd.winograd, wide)
+    others = *fused, (winograd.pack, wide, 4), (winograd.winograd, wide, 4)
     for routine in (copy, "float16"), (multiply, micro, finish, False), (multiply, grouped, finish, True), *others:
         object_file = compile_routine(machine, *routine)
         assert object_file.startswith(b"\x7fELF")
@@ -87,9 +92,12 @@ def test_each_instruction_set_compiles_and_calls_no_library(machine):
 
 
 @each_machine
-def test_winograd_at_each_width(machine):
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograd_at_each_width(machine, side):
     case = Case(batch=2, channels=21, filters=70, groups=2, sizes=(3, 5, 9), taps=(2, 3, 3), padding=1, bias=FIRST)
-    Cpu().check(case, choose(case, machine, "winograd"), ALL_VALUES)
+    case = dataclasses.replace(case, mode="fp32" if side == 2 else "tf32")
+    choices = planner.ranked(cpu, case.problem, Target(machine, cores=1), "winograd")
+    Cpu().check(case, next(choice for choice in choices if choice.layout.side == side), ALL_VALUES)
 
 
 @each_machine

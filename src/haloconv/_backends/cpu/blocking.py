@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from haloconv._backends.cpu.machine import Machine
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, Geometry
@@ -11,6 +12,7 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 
 _FEWEST_LANES = 4
 _MANY_TAPS = 25
+_TURNING_TERMS = 128  # shorter sums never repay the transposing of both images
 _MOST_BLOCK_TERMS = 288  # longer sums round worse; shorter ones would fit the L1 cache, but lose more at their ends
 _BLOCK_CHANNELS = 256
 _ROOMY_L1_BYTES = 48 * 1024  # holds a block's halo strip of 3 vectors and 8 filters; with less, a wider strip is faster
@@ -66,21 +68,35 @@ def _groups_fill_vectors(problem: Problem, lanes: int) -> bool:
     return fits and problem.terms <= _MOST_BLOCK_TERMS and not (problem.input_gap or problem.weight.folds)
 
 
+def _filter_is_image(problem: Problem) -> bool:
+    """As in a filter's gradient. Most positions of a halo would be junk."""
+    return problem.taps > _MANY_TAPS and problem.axes[-1].taps > 2 * problem.axes[-1].out_size
+
+
 def along_filters_tile(machine: Machine) -> tuple[int, int]:
     """Rows and vectors. SSE has no FMA, so products need registers too."""
     return (6, 4) if machine.registers == 32 else (4, 2) if machine.lanes == 4 else (6, 2)
 
 
-def micro_kernel(problem: Problem, machine: Machine) -> MicroKernel:
+def micro_kernels(problem: Problem, machine: Machine) -> list[MicroKernel]:
+    """The one that suits the layout; and then one with the other axis in its lanes, which may fill them better."""
+    usual = micro_kernel(problem, machine)
+    may_turn = problem.terms >= _TURNING_TERMS and not (usual.depthwise or _filter_is_image(problem))
+    if may_turn and usual.along_filters == (digits_of(problem)[0].base < machine.lanes):
+        return [usual, micro_kernel(problem, machine, turned=True)]
+    return [usual]
+
+
+def micro_kernel(problem: Problem, machine: Machine, turned: bool = False) -> MicroKernel:
     """Each tile leaves just enough registers for one term's operands, and has sums enough to hide the FMA's latency."""
     shares_vectors = _is_channels_last(problem) and _groups_fill_vectors(problem, machine.lanes)
     depthwise = shares_vectors or (problem.in_channels == problem.out_channels == 1 and not problem.input_gap)
     filters = digits_of(problem)[0].base * (problem.groups if depthwise else 1)
     along_filters, lanes = _is_channels_last(problem) and filters >= _FEWEST_LANES, machine.lanes
-    # As in a filter's gradient, whose filter is an image: most positions of a halo would be junk.
-    along_filters |= problem.taps > _MANY_TAPS and problem.axes[-1].taps > 2 * problem.axes[-1].out_size
+    along_filters |= _filter_is_image(problem)
     if depthwise and filters >= lanes:  # transposing twice costs less than short rows, or many unaligned loads
         along_filters |= problem.axes[-1].out_size < 2 * lanes or problem.taps >= _MANY_TAPS
+    along_filters ^= turned
     while along_filters and lanes > max(filters, _FEWEST_LANES):
         lanes //= 2
     if depthwise and not along_filters:
@@ -121,3 +137,27 @@ def reduction_block(geometry: Geometry[int]) -> Block:
     room = min(room, _BLOCK_CHANNELS)
     multiple = 16 if room >= 16 else 1  # whole vectors of channels, at any width
     return Block(min(geometry.channels, even_part(geometry.channels, room - room % multiple, multiple)), tuple(taps))
+
+
+class TermRun(NamedTuple):
+    """Terms of a block that are evenly spaced in the caller's filter, so that one copy brings them to the panel."""
+
+    axes: int  # a bit for the channels, and then one for each axis of taps
+    step: int  # in the filter
+    terms_apart: int  # in the block
+    terms: int
+
+
+def term_run(geometry: Geometry[int], block: Block) -> TermRun:
+    """The one whose terms are neighbours, if they are enough to transpose; otherwise the longest."""
+    sizes, steps = (block.channels, *block.taps), (geometry.weight_channel_step, *geometry.weight_step)
+    runs: list[TermRun] = []
+    for axis in (axis for axis in reversed(range(len(sizes))) if sizes[axis] > 1):
+        if runs and steps[axis] == (inner := runs[-1]).step * inner.terms:
+            runs[-1] = inner._replace(axes=inner.axes | 1 << axis, terms=inner.terms * sizes[axis])
+        else:
+            runs.append(TermRun(1 << axis, steps[axis], math.prod(sizes[axis + 1 :]), sizes[axis]))
+    return max(
+        runs or [TermRun(0, FLOAT_BYTES, 1, 1)],
+        key=lambda run: (0 < abs(run.step) <= FLOAT_BYTES and run.terms >= _FEWEST_LANES, run.terms),
+    )

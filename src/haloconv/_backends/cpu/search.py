@@ -7,11 +7,11 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro_kernel, reduction_block
-from haloconv._backends.cpu.choices import Tiled
+from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro_kernels, reduction_block, term_run
+from haloconv._backends.cpu.choices import Tiled, least_turned_cycles
 from haloconv._backends.cpu.machine import Machine, Target
 from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
-from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling, term_step
+from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling
 from haloconv._core.problem import Problem, round_up
 
 _HALO_WIDTH = 128  # wider tiles are too flat: most of their halo is border
@@ -23,6 +23,7 @@ _IN_PLACE_POSITIONS = 4096
 _TILE_FILTERS = (512, 256, 128, 64, 32, 16)
 _USUAL_FILTERS = 128
 _TASKS_A_CORE = 2  # with fewer, smaller tiles may keep the threads busier
+_TURNING_GAIN = 1.1  # for less, the other axis of vectors is not worth its compiles
 _seconds = operator.attrgetter("seconds")
 _LARGEST_TILES = 4  # that fit; past those, overheads only grow
 
@@ -76,16 +77,19 @@ class _Space(NamedTuple):
         return itertools.islice(fit, _LARGEST_TILES)
 
 
-def _space(problem: Problem, machine: Machine) -> _Space:
-    geometry, micro = geometry_of(problem), micro_kernel(problem, machine)
+def _space(problem: Problem, machine: Machine, micro: MicroKernel) -> _Space:
+    geometry = geometry_of(problem)
     block = reduction_block(geometry)
-    in_place = not micro.along_filters and problem.weight.dtype == "float32" and term_step(geometry) == FLOAT_BYTES
+    run = term_run(geometry, block)
+    is_dense = (run.terms, run.step) == (block.terms, FLOAT_BYTES)
+    in_place = is_dense and not micro.along_filters and problem.weight.dtype == "float32"
     filters = micro.filters_of(geometry)
     multiple = (micro.lanes if micro.depthwise else micro.columns) if micro.along_filters else micro.rows
     most = round_up(filters, micro.lanes if micro.along_filters else 1)
     budget = machine.l2_bytes * (2 if micro.depthwise else 6) // 8  # depthwise arrays stream through the same L2
     is_ready = _input_is_ready(problem, micro) and not _copy_pays(geometry, micro, block)
-    ways = in_place, is_ready, None if problem.residual else problem.output.item_bytes
+    may_stack = not (problem.prologue or problem.upsamples) and problem.input.strides[1] != 1
+    ways = in_place, is_ready, None if problem.residual else problem.output.item_bytes, may_stack
     may_unfold = not (micro.along_filters or micro.depthwise) and block.taps[-1] > 1
     may_unfold &= geometry.out_size[-1] <= _HALO_WIDTH
     # Ready input needs no halo; and threads that share rows would fight over cache lines.
@@ -99,9 +103,10 @@ def _space(problem: Problem, machine: Machine) -> _Space:
 
 
 def every_candidate(problem: Problem, target: Target) -> Iterator[Tiled]:
-    space = _space(problem, target.machine)
-    for filters, unfolds in itertools.product(space.filters, (False, True)[: 1 + space.may_unfold]):
-        yield from (Tiled(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
+    for micro in micro_kernels(problem, target.machine):
+        space = _space(problem, target.machine, micro)
+        for filters, unfolds in itertools.product(space.filters, (False, True)[: 1 + space.may_unfold]):
+            yield from (Tiled(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
 
 
 def _descend(first: Tiled, others: Iterable[Tiled]) -> Tiled:
@@ -113,9 +118,9 @@ def _descend(first: Tiled, others: Iterable[Tiled]) -> Tiled:
     return first
 
 
-def likely_best(problem: Problem, target: Target) -> Tiled:
+def best_with(micro: MicroKernel, problem: Problem, target: Target) -> Tiled:
     """It settles the filters of a task, then unfolding, and then the tile, in a handful of estimates."""
-    space = _space(problem, target.machine)
+    space = _space(problem, target.machine, micro)
 
     def choices(filters: int, unfolds: bool = False) -> Iterator[Tiled]:
         return (Tiled(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
@@ -140,3 +145,11 @@ def likely_best(problem: Problem, target: Target) -> Tiled:
         best,
         (Tiled(problem, target, space.make(tile, best.tiling.tile_filters, best.tiling.unfolds)) for tile in tiles),
     )
+
+
+def likely_best(problem: Problem, target: Target) -> Tiled:
+    first, *turned = micro_kernels(problem, target.machine)
+    usual = best_with(first, problem, target)
+    hopeful = (micro for micro in turned if least_turned_cycles(problem, micro) * _TURNING_GAIN < usual.cycles)
+    others = (best_with(micro, problem, target) for micro in hopeful)
+    return next((other for other in others if other.seconds * _TURNING_GAIN < usual.seconds), usual)

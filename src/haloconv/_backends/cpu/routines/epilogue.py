@@ -5,11 +5,13 @@ import operator
 from typing import NamedTuple
 
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, Geometry, Job, Schedule
-from haloconv._backends.cpu.routines.code import Code, Int, Value, dot, vector
+from haloconv._backends.cpu.routines.code import I32, Code, Int, Value, dot, vector
 from haloconv._backends.cpu.routines.common import read_job
 from haloconv._backends.cpu.routines.numerics import Floats, broadcast, load, narrow, stored_type
 from haloconv._backends.cpu.routines.steps import Steps
 from haloconv._core.problem import ITEM_BYTES, DType
+
+_FILTERS_AHEAD = 2  # their rows lie too far apart for the processor to foresee
 
 
 class _Dimension(NamedTuple):
@@ -20,11 +22,18 @@ class _Dimension(NamedTuple):
     output_step: Int
 
 
-def _joined(outer: _Dimension, inner: _Dimension) -> tuple[_Dimension, _Dimension]:
-    """As one long row, where each row starts at the end of the one before in all arrays."""
-    first, *others = (a.equals(b * inner.extent) for a, b in zip(outer[1:], inner[1:], strict=True))
-    rows = functools.reduce(operator.and_, others, first).choose(outer.extent, 1)
-    return outer._replace(extent=outer.extent // rows), inner._replace(extent=inner.extent * rows)
+def _joined(axes: list[_Dimension]) -> list[_Dimension]:
+    """The last takes in each other one that continues it in all arrays, or that has its sums side by side."""
+    *outer, row = axes
+    for i, axis in reversed(list(enumerate(outer))):
+        continues = functools.reduce(
+            operator.and_, (a.equals(b * row.extent) for a, b in zip(axis[1:], row[1:], strict=True))
+        )
+        replaces = row.extent.equals(1) & axis.sums_step.equals(FLOAT_BYTES)
+        rows = (continues | replaces).choose(axis.extent, 1)
+        outer[i] = axis._replace(extent=axis.extent // rows)
+        row = _Dimension(row.extent * rows, *map(replaces.choose, axis[1:], row[1:]))
+    return [*outer, row]
 
 
 class Finish(NamedTuple):
@@ -65,7 +74,7 @@ def epilogue(code: Code, along_filters: bool, finish: Finish) -> None:
     )
     sums_steps = [step * position_bytes for step in schedule.position_step]
     axes = list(map(_Dimension, extent, sums_steps, [no_step] * AXES, geometry.residual_step, geometry.output_step))
-    *outer, row = [*axes, channels] if along_filters else [channels, *axes[:-2], *_joined(*axes[-2:])]
+    *outer, row = [*axes, channels] if along_filters else [channels, *_joined(axes)]
     contiguous = row.output_step.equals(item_bytes)
 
     def store_rows(lanes: int) -> None:
@@ -75,6 +84,7 @@ def epilogue(code: Code, along_filters: bool, finish: Finish) -> None:
             whole = (contiguous & row.residual_step.equals(item_bytes)).choose(row.extent - row.extent % lanes, 0)
         else:
             whole = (contiguous & (row.extent >= lanes)).choose(row.extent, 0)
+        scattered = whole if has_residual else whole.max(row.extent - row.extent % lanes)
         buffer = code.stack(vector(item, lanes))  # for the rest, which is gathered and scattered lane by lane
         buffer.store(narrow(Floats.zeros(code, lanes), dtype))
 
@@ -94,16 +104,22 @@ def epilogue(code: Code, along_filters: bool, finish: Finish) -> None:
             with code.loop(0, whole, lanes) as next_column:
                 column = next_column.min(whole - lanes)
                 output_row.store(results(column, residual_row + column * item_bytes), column * item_bytes)
-            with code.loop(whole, row.extent, lanes) as column:
+            with code.loop(whole, scattered, lanes) as column:
+                first, values = output_row + column * row.output_step, results(column, buffer)
+                for lane in range(0, lanes, 8):  # a cache line apart, at a stride of 2
+                    first.prefetch(outer[0].output_step * _FILTERS_AHEAD + row.output_step * lane)
+                for lane in range(lanes):
+                    first.store(code.builder.extract_element(values, I32(lane)), row.output_step * lane)
+            with code.loop(scattered, row.extent, lanes) as column:
                 count = (row.extent - column).min(lanes)
                 if has_residual:
-                    with code.loop(0, count) as lane:
-                        buffer.store(residual_row.load(item, (column + lane) * row.residual_step), lane * item_bytes)
+                    with code.loop(0, count) as i:
+                        buffer.store(residual_row.load(item, (column + i) * row.residual_step), i * item_bytes)
                 buffer.store(results(column, buffer))
-                with code.loop(0, count) as lane:
-                    output_row.store(buffer.load(item, lane * item_bytes), (column + lane) * row.output_step)
+                with code.loop(0, count) as i:
+                    output_row.store(buffer.load(item, i * item_bytes), (column + i) * row.output_step)
 
     if code.machine.lanes > 4:
-        with code.case(contiguous & (row.extent < code.machine.lanes)):
+        with code.case(row.extent < code.machine.lanes):
             store_rows(4)
     store_rows(code.machine.lanes)
