@@ -133,9 +133,6 @@ def main() -> None:
     data = Timings([record for gpu in timings.FILES for record in timings.read(gpu)[1]])
     for name in arguments.models or MODELS:
         model = Model(*MODELS[name], data)
-        if not model.rows:
-            print(f"{name}: nothing has been timed, so its constants are estimates")
-            continue
         print(
             f"{name}: {len(model.rows)} timings, {len(model.names)} constants, {model.report(model.start)}", flush=True
         )

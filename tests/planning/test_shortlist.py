@@ -128,5 +128,5 @@ def test_the_cost_models_choose_well_among_their_timings():
     script = Path(__file__).parents[2] / "benchmarks" / "calibration" / "fit.py"
     report = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True, check=True).stdout
     rows = re.findall(r"(\d+) timings.* regret ([\d.]+)%", report)
-    assert len(rows) == 6
+    assert len(rows) == 7
     assert all(int(count) > 500 and float(regret) < 3 for count, regret in rows)

@@ -28,18 +28,19 @@ from haloconv._core.problem import Axis, Operand, Problem, ceil_div, round_up
 _TILES = {(1, 1): 256, (2, 1): 256, (3, 1): 192, (2, 2): 128, (3, 2): 96, (3, 3): 64}
 
 # The cost model's constants: see `common/cost.py`.
-PRODUCT_FACTOR = 1.15  # over the tensor cores' nominal time
-SHARED_FACTOR = 1.0  # over the time of moving 128 bytes a cycle through shared memory
-STEP_CYCLES = 90.0  # the least for a step in which lanes gather
-PIECE_CYCLES = 150.0  # that a warpgroup loses between two pieces
-PORT_BYTES = 40.0  # a cycle, from the L2 cache to one SM
-LINE_CYCLES = 1.5  # that the TMA takes for a line of a box
-STORE_CYCLES = 0.25  # for a sum
-START_CYCLES = 3000.0
-MEMORY_FACTOR = 1.1
-COPY_CYCLES = 2000.0
-COPY_BYTES = 7.0  # a cycle, for one SM
-SHARPNESS = 4.0
+PRODUCT_FACTOR = 0.858  # over the tensor cores' nominal time
+SHARED_FACTOR = 1.29  # over the time of moving 128 bytes a cycle through shared memory
+STEP_CYCLES = 89.3  # the least for a step in which lanes gather
+PIECE_CYCLES = 635.0  # that a warpgroup loses between two pieces
+PORT_BYTES = 48.4  # a cycle, from the L2 cache to one SM
+LINE_CYCLES = 1.13  # that the TMA takes for a line of a box
+STRADDLING_FACTOR = 1.93  # over that, as a halo's lines straddle sectors; twice if the gradient's do too
+STORE_CYCLES = 0.286  # for a sum
+START_CYCLES = 4130.0
+MEMORY_FACTOR = 1.39
+COPY_CYCLES = 2020.0
+COPY_BYTES = 6.34  # a cycle, for one SM
+SHARPNESS = 3.63
 
 
 class PlanarConfig(NamedTuple):
@@ -161,12 +162,12 @@ class PlanarSpec(GradientSpec[PlanarConfig]):
             self._pieces[rows] = min(found, key=lambda piece: self.cycles(piece, rows * self.config.columns // 8))
         return self._pieces[rows]
 
-    def cycles(self, piece: Piece, steps: float) -> float:
+    def cycles(self, piece: Piece, steps: float, straddling: int = 0) -> float:
         config = self.config
         slabs = config.warpgroups * config.slabs
         tensor = max(slabs * config.filters / 2 * PRODUCT_FACTOR, config.gathers * config.slabs * STEP_CYCLES)
         shared = steps * slabs * (config.filters / 4 + 16 * piece.conflicts) + piece.nbytes / 128
-        fetching = max(piece.nbytes / PORT_BYTES, piece.lines * LINE_CYCLES)
+        fetching = piece.nbytes / PORT_BYTES + piece.lines * LINE_CYCLES * STRADDLING_FACTOR**straddling
         multiplying = steps * tensor + PIECE_CYCLES / config.warpgroups
         return cost.overlapped(multiplying, shared * SHARED_FACTOR, fetching, sharpness=SHARPNESS)
 
@@ -236,7 +237,8 @@ class PlanarChoice(GradientChoice[PlanarSpec]):
 
     def estimate(self) -> float:
         spec, target, (height, width) = self.spec, self.spec.target, self.views.gradient.shape[3:]
-        each = spec.cycles(self.piece, height * ceil_div(width, 8) / math.prod(self.pieces[:2]))
+        straddling = any(stride % 8 for stride in self.views.gradient.strides[:-1]) + spec.config.gathers
+        each = spec.cycles(self.piece, height * ceil_div(width, 8) / math.prod(self.pieces[:2]), straddling)
         waves = ceil_div(self.shape[0], target.sms)
         multiplying = waves * ceil_div(math.prod(self.pieces), self.parts.count) * each
         busy = cost.overlapped(multiplying, cost.memory(self.problem, target)[0] * MEMORY_FACTOR, sharpness=8)
