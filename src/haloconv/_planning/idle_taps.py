@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from haloconv._core.caches import cached
 from haloconv._core.problem import Axis, Problem, ceil_div
 from haloconv._planning.transposed_choice import Phased
 from haloconv._planning.transposed_split import Part, view_of
@@ -43,7 +44,7 @@ class Trimmed(Phased):
     def settings(self) -> dict[str, Any]:
         return self.longest.settings
 
-    @property
+    @cached
     def moment_parts(self) -> int:
         return getattr(self.longest, "moment_parts", 0)
 

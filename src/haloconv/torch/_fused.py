@@ -1,19 +1,21 @@
 """Runs a convolution with all that a graph can fuse into it, and the norms between convolutions."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from haloconv._arrays.base import alignment_of
+from haloconv._arrays.base import Device, alignment_of
+from haloconv._arrays.torch import TORCH
 from haloconv._backends import Addresses, cuda
 from haloconv._backends.cuda import norm as launches
 from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.norm import rows
 from haloconv._core.pointwise import Pointwise
 from haloconv._core.problem import Operand
-from haloconv._core.strides import telling_strides
+from haloconv._core.strides import dense_strides, telling_strides
 from haloconv._runtime.call import Arrays, Call
 from haloconv._runtime.call_cache import prepare
 from haloconv.torch import _frozen
@@ -40,26 +42,40 @@ def _gatherer(ordinal: int, *image: Any) -> tuple[Any, int] | None:
     return cuda.kernel(launch, ordinal), parts
 
 
-@functools.lru_cache(maxsize=256)
-def _joiner(ordinal: int, shape: Any, parts: int, groups: int | None, eps: float, *affine: Any) -> Any:
-    weight, bias = (each and _operand(each[0], shape[1:2], each[1]) for each in affine)
-    launch = launches.join_moments((*shape[:2], shape[2:].numel()), parts, groups, weight, bias, eps)
-    return cuda.kernel(launch, ordinal)
+class _Joiner:
+    """Memory for the moments of an image, and the way from those to the norm's two results."""
+
+    def __init__(self, ordinal: int, shape: Any, parts: int, groups: int | None, eps: float, *affine: Any) -> None:
+        def allocator(*shape: int) -> Any:
+            return TORCH.allocator("float32", shape, dense_strides(shape, range(len(shape))), Device("cuda", ordinal))
+
+        (batch, channels), self._ordinal = shape[:2], ordinal
+        weight, bias = (each and _operand(each[0], (channels,), each[1]) for each in affine)
+        launch = launches.join_moments((batch, channels, math.prod(shape[2:])), parts, groups, weight, bias, eps)
+        self._kernel = cuda.kernel(launch, ordinal)
+        self.new_moments = allocator(batch, parts, channels, launches.MOMENT_FLOATS)
+        self._new_result = allocator(batch if groups else 1, channels)
+
+    def join(self, moments: int, norm: GroupNorm) -> tuple[Any, Any]:
+        addresses = {"moments": moments}
+        (scale, addresses["scale"]), (shift, addresses["shift"]) = self._new_result(), self._new_result()
+        if norm.weight is not None:
+            addresses["weight"] = norm.weight.data_ptr()
+        if norm.bias is not None:
+            addresses["bias"] = norm.bias.data_ptr()
+        self._kernel(addresses, _stream(self._ordinal))
+        return scale, shift
 
 
-def _new_moments(beside: Any, shape: Any, parts: int) -> Any:
-    return beside.new_empty((shape[0], parts, shape[1], launches.MOMENT_FLOATS), dtype=torch.float32)
+_joiners = functools.lru_cache(maxsize=256)(_Joiner)
 
 
-def _join(image: Any, moments: Any, norm: GroupNorm) -> tuple[Any, Any]:
-    ordinal, affine = image.get_device(), (norm.weight, norm.bias)
-    kinds = (None if tensor is None else (tensor.dtype, tensor.stride()) for tensor in affine)
-    kernel = _joiner(ordinal, image.shape, moments.shape[1], norm.groups, norm.eps, *kinds)
-    shape = image.shape[:2] if norm.groups else (1, image.shape[1])
-    scale, shift = moments.new_empty(shape), moments.new_empty(shape)
-    arrays = {"moments": moments, "weight": norm.weight, "bias": norm.bias, "scale": scale, "shift": shift}
-    kernel({name: tensor.data_ptr() for name, tensor in arrays.items() if tensor is not None}, _stream(ordinal))
-    return scale, shift
+def _joiner(ordinal: int, shape: Any, parts: int, norm: GroupNorm) -> _Joiner:
+    groups, weight, bias, eps = norm
+    of_weight = None if weight is None else (weight.dtype, weight.stride())
+    return _joiners(
+        ordinal, shape, parts, groups, eps, of_weight, None if bias is None else (bias.dtype, bias.stride())
+    )
 
 
 def _stream(ordinal: int) -> int:
@@ -87,9 +103,10 @@ def group_norm_affine(input: Any, norm: GroupNorm) -> tuple[Any, Any]:
     if (found := _gatherer(ordinal, input.dtype, input.shape, input.stride(), address % 16)) is None:
         return group_norm_affine(input.contiguous(), norm)
     kernel, parts = found
-    moments = _new_moments(input, input.shape, parts)
-    kernel({"input": address, "moments": moments.data_ptr()}, _stream(ordinal))
-    return _join(input, moments, norm)
+    joiner = _joiner(ordinal, input.shape, parts, norm)
+    _owner, moments = joiner.new_moments()
+    kernel({"input": address, "moments": moments}, _stream(ordinal))
+    return joiner.join(moments, norm)
 
 
 @functools.lru_cache(maxsize=256)
@@ -131,8 +148,8 @@ def convolve(
 def run(call: Call, addresses: Addresses, arrays: Arrays, norm: GroupNorm | None) -> list[Any]:
     """The output, which it allocates unless `arrays` has one; and with a norm, its scale and shift."""
     if norm and not call.is_empty and (parts := getattr(call.choice, "moment_parts", 0)):
-        moments = _new_moments(arrays["input"], call.result.shape, parts)
-        out = call.run(addresses | {"moments": moments.data_ptr()}, arrays)
-        return [out, *_join(out, moments, norm)]
+        joiner = _joiner(call.device.ordinal, call.result.shape, parts, norm)
+        _owner, moments = joiner.new_moments()
+        return [call.run(addresses | {"moments": moments}, arrays), *joiner.join(moments, norm)]
     out = call.run(addresses, arrays)
     return [out, *group_norm_affine(out, norm)] if norm else [out]

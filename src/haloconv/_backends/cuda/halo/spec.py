@@ -178,7 +178,7 @@ class HaloChoice(CudaChoice[HaloSpec]):
     def workspace_bytes(self) -> int:
         return self.grid.blocks * self.spec.layout.record_bytes if self.grid.shared_tiles else 0
 
-    @property
+    @cached
     def moment_parts(self) -> int:
         planes, parities = planes_of(self.problem, 0).images // self.problem.batch, self.spec.layout.access.layer.groups
         shape = self.spec.config.shape
