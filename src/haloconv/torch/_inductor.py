@@ -18,7 +18,7 @@ from haloconv.torch._effects import tensors_of
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 # The plain functions that a rewritten graph calls, and that Inductor traces.
-_TRACED = _operators.convolve, _attention.attend, _batch_norms.convolve, _batch_norms.normalise
+_TRACED = _operators.convolve, _attention.attend, _batch_norms.convolve, _batch_norms.normalise, _batch_norms.follow
 MARKS = tuple(f"{each.__module__}.{each.__name__}" for each in _TRACED)
 
 

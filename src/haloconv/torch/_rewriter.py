@@ -76,12 +76,9 @@ class Rewriter(Outline):
             for each in reversed(self.by_result[node].nodes if node in self.by_result else [node]):
                 pin_settings(each)
                 self.graph.erase_node(each)
+        _batch_norms.rewrite(self.graph, self.batch_norms, self.steps)
         for node in self.graph.nodes:
-            if not isinstance(step := self.steps.get(node), Convolution):
-                continue
-            if norm := self.batch_norms.get(node):
-                _batch_norms.rewrite(self.graph, node, step, norm)
-            else:
+            if isinstance(step := self.steps.get(node), Convolution):
                 _use_operator(node, step, self.orders.get(node))
         erase_unused(
             self.graph,
