@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from pathlib import Path
@@ -40,6 +41,13 @@ def pytest_configure(config):
     if not os.environ.get("HALOCONV_CACHE_DIR"):
         folder = os.environ["HALOCONV_CACHE_DIR"] = tempfile.mkdtemp(prefix="haloconv-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True)
+def bfloat16_on_any_cpu(monkeypatch):
+    """On some CPUs, patched and compiled models leave it to PyTorch."""
+    if "torch" in sys.modules:
+        monkeypatch.setattr("haloconv.torch._operators._cpu_multiplies_bfloat16", lambda: False)
 
 
 @pytest.fixture

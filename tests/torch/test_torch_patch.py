@@ -350,3 +350,21 @@ def test_gradients_through_activations_on_both_sides(name):
     actual = haloconv.conv2d(x, weight, bias, padding=1, prologue=haloconv.Prologue(activation=name), activation=name)
     expected = activate(F.conv2d(activate(x), weight, bias, padding=1))
     assert_close(*((y, *torch.autograd.grad(y.square().sum(), sources)) for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_stays_with_pytorch_on_a_cpu_that_multiplies_it(layer, autocast, launches, monkeypatch):
+    monkeypatch.setattr("haloconv.torch._operators._cpu_multiplies_bfloat16", lambda: True)
+    dtype = torch.float32 if autocast else torch.bfloat16
+    model, x = nn.Sequential(layer(4, 4, 3, dtype=dtype), nn.ReLU()), torch.randn(1, 4, 5, 5, dtype=dtype)
+    with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
+        expected = model(x)
+        assert "bfloat16 instructions" in str(haloconv.torch.explain(model, x))
+        assert_close(torch.compile(model, backend="haloconv", options={"haloconv.inductor": False})(x), expected)
+        assert_close(patch(model)(x), expected)
+        assert not launches and "bfloat16 instructions" in report(model)["0"]
+        assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), expected)
+    assert not launches
+    model.half()(x.half())
+    assert launches and not report(model)

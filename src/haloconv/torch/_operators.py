@@ -37,11 +37,24 @@ def _why_not_gpu(ordinal: int) -> str | None:
     return _refusal_of_gpu(ordinal)
 
 
+@functools.cache
+def _cpu_multiplies_bfloat16() -> bool:
+    """With AVX-512 BF16, which every processor with AMX has too. haloconv's kernels widen it to float32."""
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _why_not_bfloat16_on_cpu() -> str | None:
+    return "PyTorch is faster, as it uses this CPU's bfloat16 instructions" if _cpu_multiplies_bfloat16() else None
+
+
 def why_not(tensor: Any) -> str | None:
     if tensor.dtype not in DTYPES:
         return f"haloconv has no kernels for {tensor.dtype}"
     if tensor.device.type not in ("cpu", "cuda"):
         return f"haloconv has no back end for the device {tensor.device}"
+    if tensor.dtype == torch.bfloat16 and not tensor.is_cuda and (refusal := _why_not_bfloat16_on_cpu()):
+        return str(refusal)
     return _why_not_gpu(tensor.device.index) if tensor.is_cuda else None
 
 
