@@ -400,3 +400,14 @@ def test_offsets_past_32_bits(kernel, axis):
         problem = dataclasses.replace(problem, **{name: dataclasses.replace(getattr(problem, name), strides=strides)})
     run(planner.choose(cpu, problem, Target(HOST, cores=1), kernel), **arrays)
     assert reference.first_wrong(arrays["output"], result, allowed) is None
+
+
+@each_order
+@pytest.mark.parametrize("channels", [5, 70], ids=["one_block", "three_blocks"])
+@pytest.mark.parametrize("band", [2, 4, 6])
+def test_panels_that_serve_several_tiles(order, channels, band):
+    """Six tiles and three ranges of filters; the last of each is short."""
+    case = Case(channels=channels, filters=40, sizes=(24, 17), weight=Layout("hwio"), input=order)
+    choice = choose(case, tile=(1, 1, 4, 15), tile_filters=16, band=band)
+    assert choice.tiling.panel_bytes and (choice.tiling.tiles, choice.tiling.filter_ranges) == (6, 3)
+    Cpu().check(case, choice, ALL_VALUES)

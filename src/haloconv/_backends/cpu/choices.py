@@ -31,6 +31,7 @@ _SCATTER_CYCLES = 2.5  # also for a gather across cache lines
 _ROW_CYCLES = 8  # to start and end a short loop
 _CALL_CYCLES = 60  # to find a halo row's source and call the copy
 _TASK_CYCLES = 1500  # to take a task, divide its number into coordinates, and wait for its first operands
+_KEPT_CYCLES = 2  # for a line of a panel that an earlier task copied
 _IN_PLACE_SHARE = 0.5  # of a copy's time, which input that is read in place costs in waits
 
 
@@ -183,7 +184,8 @@ class Tiled(Choice):
         prologue = plain * _PROLOGUE_COPIES * bool(self.problem.prologue)
         return rows * (_CALL_CYCLES + self._copy_cycles(*matrix) + prologue)
 
-    def _filter_cycles(self) -> float:
+    @cached
+    def filter_cycles(self) -> float:
         """Of one block. In place too, it must come from afar."""
         tiling, run, filter_step = self.tiling, self.tiling.term_run, self.tiling.geometry.weight_filter_step
         if tiling.micro.along_filters:
@@ -192,7 +194,11 @@ class Tiled(Choice):
             each = self._copy_cycles(tiling.tile_filters, run.terms, filter_step, run.step)
         else:
             each = tiling.tile_filters * run.terms * _SCATTER_CYCLES
-        return each * tiling.block.terms / run.terms
+        each *= tiling.block.terms / run.terms
+        if not tiling.keeps_panels:
+            return each
+        fetching = _KEPT_CYCLES * tiling.panel_bytes / LINE_BYTES * (tiling.blocks > 1)
+        return each * self.target.cores / tiling.band + fetching
 
     def _epilogue_cycles(self) -> float:
         tiling, geometry, filters = self.tiling, self.tiling.geometry, self.tiling.tile_filters
@@ -206,7 +212,8 @@ class Tiled(Choice):
         stores += filters * lines * width * _SCATTER_CYCLES * (step != self.problem.output.item_bytes)
         return stores + filters * lines * width * _TRANSPOSE_CYCLES * tiling.transposes_sums
 
-    def _multiply_cycles(self) -> float:
+    @cached
+    def multiply_cycles(self) -> float:
         tiling, micro = self.tiling, self.tiling.micro
         lines, columns = (math.prod(tiling.tile[:-1]), tiling.tile[-1]) if tiling.by_lines else (1, tiling.columns)
         strips, last_vectors = divmod(ceil_div(columns, micro.lanes), micro.vectors)
@@ -231,9 +238,10 @@ class Tiled(Choice):
     def cycles(self) -> float:
         """Copies are costed as if every task were a full one."""
         tiling = self.tiling
-        block = self._halo_cycles() + self._filter_cycles() + self._filled() * self._multiply_cycles()
+        block = self._halo_cycles() + self.filter_cycles + self._filled() * self.multiply_cycles
         task = _TASK_CYCLES + self.problem.terms / tiling.block.terms * block + self._epilogue_cycles()
-        return self.tasks * task * (1 + _FULL_L2_SHARE * tiling.scratch_bytes / self.target.machine.l2_bytes)
+        in_use = tiling.scratch_bytes - tiling.kept_bytes
+        return self.tasks * task * (1 + _FULL_L2_SHARE * in_use / self.target.machine.l2_bytes)
 
     def explain(self) -> dict[str, str]:
         tiling, micro, box = self.tiling, self.tiling.micro, self.tiling.box_text

@@ -147,8 +147,8 @@ class Schedule(Generic[T]):
     halo_row_count: T
     filters: T
     filter_ranges: T
-    filter_range_period: T  # tasks from one range of filters to the next
-    tile_period: T
+    tiles: T
+    band: T  # tiles that one range of filters passes over before the next range does
     tile: tuple[T, ...]
     least_extent: tuple[T, ...]
     tile_filters: T
@@ -175,6 +175,8 @@ class Schedule(Generic[T]):
     line_step: tuple[T, ...]
     sums_row_step: T
     panel_offset: T
+    keeps_panels: T
+    panel_step: T  # from one block to the next
     operands_offset: T
     operand_step: T
     sums_offset: T

@@ -5,6 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro_kernels, reduction_block, term_run
@@ -23,7 +24,12 @@ _IN_PLACE_POSITIONS = 4096
 _TILE_FILTERS = (512, 256, 128, 64, 32, 16)
 _USUAL_FILTERS = 128
 _TASKS_A_CORE = 2  # with fewer, smaller tiles may keep the threads busier
-_TURNING_GAIN = 1.1  # for less, the other axis of vectors is not worth its compiles
+_TURNING_SHARE, _TURNING_SECONDS = 0.09, 1e-3  # the other axis of vectors must save either, to be worth its compiles
+_SLOW_COPY_SHARE = 0.04  # of the main loop's time
+_THREAD_BYTES, _ALL_THREADS_BYTES = 2**21, 2**24  # of scratch with kept panels
+_BAND_BYTES = 2**23  # of input and output, which the next range of filters should find in the L3 cache
+_LEAST_REUSE = 3  # tasks that a thread's panels serve
+_LEAST_KEEPING_POSITIONS = 128  # a larger tile saves the same copies, and needs no more room
 _seconds = operator.attrgetter("seconds")
 _LARGEST_TILES = 4  # that fit; past those, overheads only grow
 
@@ -102,11 +108,28 @@ def _space(problem: Problem, machine: Machine, micro: MicroKernel) -> _Space:
     return _Space(functools.partial(Tiling, geometry, micro, block, *ways), [*counts], [*tiles], may_unfold, budget)
 
 
+def _choice(problem: Problem, target: Target, tiling: Tiling) -> Tiled:
+    """Threads keep their panels from task to task where copying them takes long, and they have room."""
+    choice = Tiled(problem, target, tiling)
+    nbytes = tiling.scratch_bytes + (tiling.blocks - 1) * tiling.panel_bytes
+    has_room = nbytes < min(_THREAD_BYTES, _ALL_THREADS_BYTES // target.cores)
+    suits = (
+        has_room and not tiling.filter_in_place and problem.groups == 1 and tiling.positions >= _LEAST_KEEPING_POSITIONS
+    )
+    if not suits or choice.filter_cycles < _SLOW_COPY_SHARE * choice.multiply_cycles:
+        return choice
+    pixel_bytes = FLOAT_BYTES * (problem.input.size + problem.output.size)
+    band = even_part(
+        tiling.tiles, tiling.tiles if tiling.filter_ranges == 1 else _BAND_BYTES * tiling.tiles // pixel_bytes
+    )
+    return Tiled(problem, target, replace(tiling, band=band)) if band >= _LEAST_REUSE * target.cores else choice
+
+
 def every_candidate(problem: Problem, target: Target) -> Iterator[Tiled]:
     for micro in micro_kernels(problem, target.machine):
         space = _space(problem, target.machine, micro)
         for filters, unfolds in itertools.product(space.filters, (False, True)[: 1 + space.may_unfold]):
-            yield from (Tiled(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
+            yield from (_choice(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
 
 
 def _descend(first: Tiled, others: Iterable[Tiled]) -> Tiled:
@@ -123,7 +146,7 @@ def best_with(micro: MicroKernel, problem: Problem, target: Target) -> Tiled:
     space = _space(problem, target.machine, micro)
 
     def choices(filters: int, unfolds: bool = False) -> Iterator[Tiled]:
-        return (Tiled(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
+        return (_choice(problem, target, tiling) for tiling in space.fitting(filters, unfolds))
 
     def with_tasks_enough(filters: int, unfolds: bool = False) -> Tiled:
         each = choices(filters, unfolds)
@@ -143,13 +166,14 @@ def best_with(micro: MicroKernel, problem: Problem, target: Target) -> Tiled:
     tiles = space.tiles[space.tiles.index(best.tiling.tile) + 1 :]
     return _descend(
         best,
-        (Tiled(problem, target, space.make(tile, best.tiling.tile_filters, best.tiling.unfolds)) for tile in tiles),
+        (_choice(problem, target, space.make(tile, best.tiling.tile_filters, best.tiling.unfolds)) for tile in tiles),
     )
 
 
 def likely_best(problem: Problem, target: Target) -> Tiled:
     first, *turned = micro_kernels(problem, target.machine)
     usual = best_with(first, problem, target)
-    hopeful = (micro for micro in turned if least_turned_cycles(problem, micro) * _TURNING_GAIN < usual.cycles)
+    share = 1 - min(_TURNING_SHARE, _TURNING_SECONDS / usual.seconds)
+    hopeful = (micro for micro in turned if least_turned_cycles(problem, micro) < share * usual.cycles)
     others = (best_with(micro, problem, target) for micro in hopeful)
-    return next((other for other in others if other.seconds * _TURNING_GAIN < usual.seconds), usual)
+    return next((other for other in others if other.seconds < share * usual.seconds), usual)

@@ -92,6 +92,7 @@ class Tiling:
     tile: tuple[int, ...]
     tile_filters: int
     unfolds: bool = False  # each tap of the last axis is a phase of its own
+    band: int = 1  # tiles that a range of filters takes in a row. With several, every block's panel stays in scratch.
 
     @property
     def groups(self) -> int:
@@ -279,10 +280,27 @@ class Tiling:
         return self.halo_channels * self.halo_channel_step
 
     @property
-    def operands_offset(self) -> int:
+    def panel_bytes(self) -> int:
         filters = round_up(self.tile_filters, self.micro.columns) if self.micro.along_filters else self.tile_filters
-        panel_bytes = 0 if self.filter_in_place else filters * self.block.terms * FLOAT_BYTES
-        return self.panel_offset + round_up(panel_bytes, LINE_BYTES)
+        return 0 if self.filter_in_place else round_up(filters * self.block.terms * FLOAT_BYTES, LINE_BYTES)
+
+    @cached
+    def blocks(self) -> int:
+        geometry, block = self.geometry, self.block
+        return math.prod(map(ceil_div, (geometry.channels, *geometry.taps), (block.channels, *block.taps)))
+
+    @property
+    def keeps_panels(self) -> bool:
+        return self.band > 1
+
+    @property
+    def kept_bytes(self) -> int:
+        """Of the panels that are not in use, and need no place in the L2 cache."""
+        return (self.blocks - 1) * self.panel_bytes if self.keeps_panels else 0
+
+    @property
+    def operands_offset(self) -> int:
+        return self.panel_offset + self.panel_bytes + self.kept_bytes
 
     @property
     def operand_step(self) -> int:
@@ -311,9 +329,7 @@ class Tiling:
 
     @cached
     def transposed_offset(self) -> int:
-        keeps_sums = not self.writes_directly or self.block.terms < self.geometry.channels * math.prod(
-            self.geometry.taps
-        )
+        keeps_sums = not self.writes_directly or self.blocks > 1
         return self.sums_offset + keeps_sums * round_up(self.rows, self.micro.rows) * self.sums_row_step
 
     def term_offsets(self) -> list[int]:

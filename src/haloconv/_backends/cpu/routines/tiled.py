@@ -28,6 +28,7 @@ def _product(factors: Sequence[Int]) -> Int:
 
 
 class Task(NamedTuple):
+    filter_range: Int
     group: Int  # as the geometry counts them
     filter: Filter  # the first
     filters: Int
@@ -166,10 +167,10 @@ class Worker:
                 to_rows = (panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
                 schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
 
-    def reduce(self, task: Task) -> None:
+    def reduce(self, task: Task, has_panels: Int) -> None:
         """Fills the sums block by block, or with the last block the output."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
-        (_, filter, filters, position, extent), output = task, self.output_of(task)
+        (_, _, filter, filters, position, extent), output = task, self.output_of(task)
         by_lines = schedule.by_lines.differs(0)
         positions = by_lines.choose(extent[-1], dot([size - 1 for size in extent], schedule.position_step) + 1)
         shape = (positions, filters) if self.micro.along_filters else (filters, positions)
@@ -196,13 +197,14 @@ class Worker:
                     self.mask_taps(corner, extent)
             in_input = planes + dot(corner, geometry.input_step)
             weights = self.job.weight + first_weight + dot(first, (geometry.weight_channel_step, *geometry.weight_step))
-            with code.when(schedule.filter_in_place.equals(0)):
-                self.load_panel(self.panel, weights, filters, channels, taps)
             block_index = Int(code, blocks_done.get())
+            own_panel = self.panel + block_index * schedule.panel_step
+            with code.when(schedule.filter_in_place.equals(0) & has_panels.equals(0)):
+                self.load_panel(own_panel, weights, filters, channels, taps)
             is_last = functools.reduce(operator.and_, map(operator.ge, map(operator.add, first, block), sizes))
             halo, panel = (
                 schedule.input_in_place.differs(0).choose(in_input, self.halo),
-                in_place.choose(weights, self.panel),
+                in_place.choose(weights, own_panel),
             )
             with code.loops([by_lines.choose(size, 1) for size in extent[:-1]]) as line:
                 schedule.multiply.call(
@@ -222,17 +224,19 @@ class Worker:
 
     def locate(self, task: Int) -> Task:
         geometry, schedule = self.geometry, self.schedule
-        filter_range = task // schedule.filter_range_period % schedule.filter_ranges
+        first_tile = task // (schedule.band * schedule.filter_ranges) * schedule.band
+        in_band, band = task - first_tile * schedule.filter_ranges, schedule.band.min(schedule.tiles - first_tile)
+        filter_range = in_band // band
         ranges_in_group = schedule.filters.ceil_div(schedule.tile_filters)
         group, in_group = filter_range // ranges_in_group, filter_range % ranges_in_group * schedule.tile_filters
         filter, filters = Filter.of(geometry, group, in_group), (schedule.filters - in_group).min(schedule.tile_filters)
 
-        tile = unravel(task // schedule.tile_period, list(map(Int.ceil_div, geometry.out_size, schedule.tile)))
+        tile = unravel(first_tile + in_band % band, list(map(Int.ceil_div, geometry.out_size, schedule.tile)))
         position = [
             (tile[i] * schedule.tile[i]).min(geometry.out_size[i] - schedule.least_extent[i]) for i in range(AXES)
         ]
         extent = [(geometry.out_size[i] - position[i]).min(schedule.tile[i]) for i in range(AXES)]
-        return Task(group, filter, filters, position, extent)
+        return Task(filter_range, group, filter, filters, position, extent)
 
     def output_of(self, task: Task) -> Int:
         geometry = self.geometry
@@ -259,8 +263,10 @@ def tiled(code: Code, micro: MicroKernel) -> None:
     (job_address,) = code.arguments(1)
     worker = Worker(code, micro, job_address)
     worker.clear_scratch()
+    last_range, keeps_panels = Variable(code, I64(-1)), worker.schedule.keeps_panels
     with each_task(code, job_address, worker.job.tasks) as number:
         task = worker.locate(number)
         worker.load_operands(task)
-        worker.reduce(task)
+        worker.reduce(task, task.filter_range.equals(Int(code, last_range.get())).choose(keeps_panels, 0))
+        last_range.set(task.filter_range.value)
         worker.finish(task)
