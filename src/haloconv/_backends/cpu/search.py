@@ -111,18 +111,14 @@ def _space(problem: Problem, machine: Machine, micro: MicroKernel) -> _Space:
 def _choice(problem: Problem, target: Target, tiling: Tiling) -> Tiled:
     """Threads keep their panels from task to task where copying them takes long, and they have room."""
     choice = Tiled(problem, target, tiling)
-    nbytes = tiling.scratch_bytes + (tiling.blocks - 1) * tiling.panel_bytes
-    has_room = nbytes < min(_THREAD_BYTES, _ALL_THREADS_BYTES // target.cores)
-    suits = (
-        has_room and not tiling.filter_in_place and problem.groups == 1 and tiling.positions >= _LEAST_KEEPING_POSITIONS
-    )
-    if not suits or choice.filter_cycles < _SLOW_COPY_SHARE * choice.multiply_cycles:
+    if tiling.filter_in_place or problem.groups > 1 or tiling.positions < _LEAST_KEEPING_POSITIONS:
         return choice
-    pixel_bytes = FLOAT_BYTES * (problem.input.size + problem.output.size)
-    band = even_part(
-        tiling.tiles, tiling.tiles if tiling.filter_ranges == 1 else _BAND_BYTES * tiling.tiles // pixel_bytes
-    )
-    return Tiled(problem, target, replace(tiling, band=band)) if band >= _LEAST_REUSE * target.cores else choice
+    pixel_bytes = FLOAT_BYTES * (problem.input.size + problem.output.size) * (tiling.filter_ranges > 1)
+    band = even_part(tiling.tiles, _BAND_BYTES * tiling.tiles // max(pixel_bytes, 1))
+    if band < _LEAST_REUSE * target.cores or choice.filter_cycles < _SLOW_COPY_SHARE * choice.multiply_cycles:
+        return choice
+    kept = Tiled(problem, target, replace(tiling, band=band))
+    return kept if kept.scratch_bytes < min(_THREAD_BYTES, _ALL_THREADS_BYTES // target.cores) else choice
 
 
 def every_candidate(problem: Problem, target: Target) -> Iterator[Tiled]:
