@@ -41,7 +41,7 @@ class Program:
         )
         self._new_job = functools.partial((ctypes.c_int64 * len(blank)).from_buffer_copy, records.words(blank))
         self._places = [*places.items(), *[("workspace", records.WORKSPACE_WORD)] * bool(choice.workspace_bytes)]
-        self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)  # ctypes releases the GIL around it
+        self._entry = ctypes.CFUNCTYPE(None)(entry)  # ctypes releases the GIL; declared arguments would cost time
         self._most_threads, self._core_seconds, self._tasks = choice.threads, choice.core_seconds, choice.tasks
 
     def pack(self, weight: int, packed: int, stream: int) -> None:
