@@ -9,7 +9,7 @@ from llvmlite import ir
 from haloconv._backends.cpu.blocking import MicroKernel
 from haloconv._backends.cpu.records import FLOAT_BYTES, WORD_BYTES, WinogradSchedule
 from haloconv._backends.cpu.routines import transforms
-from haloconv._backends.cpu.routines.code import I32, I64, Code, Int, Value, Variable, vector
+from haloconv._backends.cpu.routines.code import I32, I64, Code, Int, Value, Variable, dot, vector
 from haloconv._backends.cpu.routines.common import Filter, each_task, return_if_stopped
 from haloconv._backends.cpu.routines.numerics import Floats, broadcast, load
 from haloconv._backends.cpu.routines.tiled import Task, Worker
@@ -70,15 +70,18 @@ class _Worker(Worker):
                 for i, value in enumerate(transforms.of_taps(self.side, square)):
                     to.store(value.value, own.packed_plane_step * i)
 
-    def load_inputs(self, task: Task) -> None:
-        code, geometry, own, group = self.code, self.geometry, self.own, task.filter.later[-1]
-        first = group * geometry.channels
+    def input_of(self, task: Task) -> tuple[Int, list[Int]]:
+        """The address of its first channel, and the coordinates of its halo's corner."""
+        geometry, group = self.geometry, task.filter.later[-1]
         corner = [
             at * stride - pad
             for at, stride, pad in zip(task.position, geometry.stride, geometry.pad_before, strict=True)
         ]
-        planes = self.job.input + first * geometry.input_channel_step + group * geometry.input_gap
-        self.load_halo(planes, first, geometry.channels, corner)
+        return self.job.input + group * (geometry.channels * geometry.input_channel_step + geometry.input_gap), corner
+
+    def load_inputs(self, task: Task) -> None:
+        code, geometry, own, (planes, corner) = self.code, self.geometry, self.own, self.input_of(task)
+        self.load_halo(planes, task.filter.later[-1] * geometry.channels, geometry.channels, corner)
         with code.loops([own.patches, self.depth]) as (patch, plane):
             pixels = self.halo + own.halo_positions.word(own.patch_positions.word(patch))
             pixels += own.halo_terms.word(plane * TAPS)
@@ -134,10 +137,30 @@ class _Worker(Worker):
                 marks |= (Int(code, code.builder.zext(faint, I64)) & wanted) << side * y
             (self.halo + own.marks_offset).store(marks.value, patch * WORD_BYTES)
 
-    def multiply(self, chunk: Task, strips: Int) -> None:
+    def fetch(self, corner: Int, sizes: Sequence[Int], steps: Sequence[Int], plane: Int) -> None:
+        """A plane's share of the rows of a box of channels, rows and columns."""
+        code, (channels, rows, columns), (channel_step, row_step, column_step) = self.code, sizes, steps
+        apart = [(code.integer(LINE_BYTES) // step.max(1)).max(1) for step in (channel_step, column_step)]
+        with code.loop(plane, rows, self.planes) as row, code.loops([channels, columns], apart) as (channel, column):
+            corner.prefetch(row * row_step + channel * channel_step + column * column_step)
+
+    def fetch_ahead(self, chunk: Task, upcoming: Task, plane: Int) -> None:
+        """The chunk's output and the next task's input, whose copies would do little but wait for them."""
+        geometry = self.geometry
+        steps = geometry.output_channel_step, *geometry.output_step[-2:]
+        self.fetch(self.output_of(chunk), (chunk.filters, *chunk.extent[-2:]), steps, plane)
+        planes, corner = self.input_of(upcoming)
+        sizes = geometry.channels, *(size + 2 for size in upcoming.extent[-2:])
+        steps = geometry.input_channel_step, *geometry.input_step[-2:]
+        with self.code.when(chunk.filter.first.equals(0)):
+            self.fetch(planes + dot(corner, geometry.input_step), sizes, steps, plane)
+
+    def multiply(self, chunk: Task, upcoming: Task, strips: Int) -> None:
         own, columns = self.own, self.micro.columns
         stops = self.code.integer(self.planes), chunk.filters, own.terms
         with self.code.loops(stops, [1, columns, own.terms_at_a_time]) as (plane, filter, term):
+            with self.code.when((filter | term).equals(0)):
+                self.fetch_ahead(chunk, upcoming, plane)
             panel = self.in_strips(strips, chunk.group, chunk.filter.first + filter) + plane * own.packed_plane_step
             own.multiply.call(
                 *(self.job_address, self.inputs + plane * own.input_plane_step + term * FLOAT_BYTES),
@@ -199,7 +222,8 @@ def winograd(code: Code, micro: MicroKernel, side: int) -> None:
     worker.clear_scratch()
     strips, chunk_filters = worker.job.weight + worker.job.weight.word(0), worker.own.chunk_filters
     with each_task(code, job_address, worker.job.tasks) as number:
-        task = worker.locate(number)
+        likely_next = (number + worker.job.slots.max(1)).min(worker.job.tasks - 1)
+        task, upcoming = worker.locate(number), worker.locate(likely_next)
         worker.load_inputs(task)
         if side > 2:
             worker.mark_faint_windows(task)
@@ -208,6 +232,6 @@ def winograd(code: Code, micro: MicroKernel, side: int) -> None:
             filter = task.filter._replace(first=task.filter.first + first)
             chunk = task._replace(filter=filter, filters=(task.filters - first).min(chunk_filters))
             worker.load_operands(chunk)
-            worker.multiply(chunk, strips)
+            worker.multiply(chunk, upcoming, strips)
             worker.add_up(chunk, strips)
             worker.finish(chunk)
