@@ -83,7 +83,7 @@ def test_each_instruction_set_compiles_and_calls_no_library(machine):
     before, after = (Steps.of(program, problem.operands) for program in (problem.prologue, problem.epilogue))
     fused = (prologue, True, before), (epilogue, False, Finish("float16", after))
     wide = micro_kernel(Case(channels=16, filters=64, input=LAST).problem, machine)
-    others = *fused, (winograd.pack, wide, 4), (winograd.winograd, wide, 4)
+    others = *fused, (winograd.pack, wide, 4), (winograd.winograd, wide, 4, False, finish)
     for routine in (copy, "float16"), (multiply, micro, finish, False), (multiply, grouped, finish, True), *others:
         object_file = compile_routine(machine, *routine)
         assert object_file.startswith(b"\x7fELF")

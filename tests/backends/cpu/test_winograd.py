@@ -191,3 +191,27 @@ def test_large_patches_round_less_than_tf32():
     rounded = (torch.from_numpy(a).half().double() for a in (x, w))  # float16 has TF32's mantissa
     theirs = abs(torch.conv2d(*rounded, padding=1).numpy() - exact).max()
     assert abs(in_large_patches(x, w) - exact).max() < theirs / 10
+
+
+@pytest.mark.parametrize(
+    ("changes", "in_place", "direct"),
+    [
+        ({}, True, True),
+        ({"groups": 2, "bias": FIRST, "activation": "silu", "padding": ((0, 3), (2, 0))}, True, True),
+        ({"sizes": (4, 7, 9), "taps": (1, 3, 3), "stride": (2, 1, 1)}, True, True),
+        ({"operation": "transposed"}, True, True),
+        ({"sizes": (4, 7, 9), "taps": (3, 3, 3)}, False, True),
+        ({"padding_mode": "reflect"}, False, True),
+        ({"channels": 33, "mode": "bf16"}, False, True),
+        ({"filters": 81}, True, False),
+        ({"residual": "output"}, True, False),
+    ],
+)
+def test_channels_last_arrays_pass_scratch_by_where_they_can(changes, in_place, direct):
+    runner = Cpu()
+    case = Case(**{"batch": 2, "channels": 32, "filters": 80, "sizes": (13, 19), "padding": 1, "input": LAST} | changes)
+    choices = runner.choices(case, "winograd")
+    for choice in choices[0], choices[-1]:
+        own = getattr(choice, "longest", choice)
+        assert (own.input_in_place, own.writes_directly) == (in_place, direct)
+        runner.check(case, choice, ("integers", "floats", "specials"))

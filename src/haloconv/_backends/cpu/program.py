@@ -103,13 +103,14 @@ class _Parts:
         return ctypes.addressof(made)
 
 
-def _schedule(problem: Problem, tiling: Tiling, parts: _Parts) -> records.Schedule[int]:
-    micro, routine = tiling.micro, parts.routine
-    dtype, direct = problem.input.dtype, tiling.writes_directly
-    before, finish = (
-        Steps.of(problem.prologue, problem.operands),
-        Finish(dtype, Steps.of(problem.epilogue, problem.operands)),
-    )
+def _finish(problem: Problem) -> Finish:
+    return Finish(problem.input.dtype, Steps.of(problem.epilogue, problem.operands))
+
+
+def _schedule(problem: Problem, tiling: Tiling, parts: _Parts, loop: int, direct: bool) -> records.Schedule[int]:
+    """`direct` says that the output is stored with no epilogue routine."""
+    micro, routine, dtype = tiling.micro, parts.routine, problem.input.dtype
+    before, finish = Steps.of(problem.prologue, problem.operands), _finish(problem)
     rows, copies = tiling.halo_rows(), [routine(copy, each) for each in finish.steps.dtypes]
     offsets = tiling.term_offsets(), tiling.row_offsets(), tiling.output_offsets(), itertools.chain(*rows)
     copy_operands, term_offsets, row_offsets, output_offsets, halo_rows = map(parts.table, (copies, *offsets))
@@ -120,7 +121,7 @@ def _schedule(problem: Problem, tiling: Tiling, parts: _Parts) -> records.Schedu
         copy_weight=routine(copy, problem.weight.dtype),
         copy_sums=routine(copy, "float32") if transposes else 0,
         prologue=routine(prologue, micro.along_filters, before) if problem.prologue else 0,
-        multiply=routine(multiply, micro, finish if direct else None, tiling.masks_taps),
+        multiply=loop,
         epilogue=0 if direct else routine(epilogue, micro.along_filters and not transposes, finish),
         copy_operands=copy_operands,
         term_offsets=term_offsets,
@@ -170,18 +171,20 @@ def _schedule(problem: Problem, tiling: Tiling, parts: _Parts) -> records.Schedu
 
 
 def build_tiled(choice: Tiled) -> Program:
-    parts = _Parts(choice.target.machine, choice.tiling.micro.lanes)
-    schedule = _schedule(choice.problem, choice.tiling, parts)
-    return Program(choice, parts.routine(tiled, choice.tiling.micro), records.pack(schedule), parts)
+    tiling, direct = choice.tiling, choice.tiling.writes_directly
+    parts = _Parts(choice.target.machine, tiling.micro.lanes)
+    loop = parts.routine(multiply, tiling.micro, _finish(choice.problem) if direct else None, tiling.masks_taps)
+    schedule = _schedule(choice.problem, tiling, parts, loop, direct)
+    return Program(choice, parts.routine(tiled, tiling.micro), records.pack(schedule), parts)
 
 
 def build_winograd(choice: Winograd) -> Program:
     layout, packing, micro = choice.layout, choice.packing, choice.layout.tiling.micro
     parts = _Parts(choice.target.machine, micro.lanes)
-    base = _schedule(choice.problem, layout.tiling, parts)
+    loop, direct = parts.routine(multiply, micro, None, False, True), choice.writes_directly
+    base = _schedule(choice.problem, layout.tiling, parts, loop, direct)
     shared = replace(
         base,
-        multiply=parts.routine(multiply, micro, None, False, True),
         term_offsets=parts.table(range(0, layout.terms_at_a_time * records.FLOAT_BYTES, records.FLOAT_BYTES)),
         row_offsets=parts.table(patch * layout.input_row_step for patch in range(layout.patches)),
         tile_filters=choice.task_filters,
@@ -203,6 +206,7 @@ def build_winograd(choice: Winograd) -> Program:
         input_plane_step=layout.input_plane_step,
         products_offset=layout.products_offset,
         product_plane_step=layout.product_plane_step,
+        zeros_offset=layout.zeros_offset,
         peaks_offset=layout.peaks_offset,
         marks_offset=layout.marks_offset,
         packed_plane_step=packing.plane_step,
@@ -210,4 +214,6 @@ def build_winograd(choice: Winograd) -> Program:
         halo_row_step=layout.tiling.halo_step[-2],
     )
     packer = Program(choice.packer, parts.routine(winograd.pack, micro, layout.side), records.pack(schedule), parts)
-    return Program(choice, parts.routine(winograd.winograd, micro, layout.side), records.pack(schedule), parts, packer)
+    ends = choice.input_in_place, _finish(choice.problem) if direct else None
+    entry = parts.routine(winograd.winograd, micro, layout.side, *ends)
+    return Program(choice, entry, records.pack(schedule), parts, packer)

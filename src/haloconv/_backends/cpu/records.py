@@ -201,6 +201,7 @@ class WinogradSchedule(Schedule[T]):
     input_plane_step: T
     products_offset: T
     product_plane_step: T
+    zeros_offset: T
     peaks_offset: T
     marks_offset: T
     packed_plane_step: T

@@ -86,7 +86,7 @@ def _terms(geometry: Geometry[int]) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    """Scratch is `the tiling's | inputs | products | peaks | marks`. The last two serve patches of 4x4."""
+    """Scratch is `the tiling's | inputs | products | zeros | peaks | marks`. The last two serve patches of 4x4."""
 
     tiling: Tiling
     side: int  # of a patch
@@ -126,9 +126,13 @@ class Layout:
         return odd_lines(round_up(self.patches, self.tiling.micro.rows) * self.tiling.sums_row_step)
 
     @property
+    def zeros_offset(self) -> int:
+        return self.products_offset + self.planes * self.product_plane_step
+
+    @property
     def peaks_offset(self) -> int:
         """The largest magnitude among the channels of each of the halo's pixels."""
-        return self.products_offset + self.planes * self.product_plane_step
+        return self.zeros_offset + self.tiling.geometry.channels * FLOAT_BYTES
 
     @property
     def marks_offset(self) -> int:
@@ -178,6 +182,22 @@ class Winograd(Choice):
     @property
     def packed_bytes(self) -> int:
         return self.packing.nbytes
+
+    @property
+    def input_in_place(self) -> bool:
+        """Whether the transform reads the caller's pixels. Large patches need the halo, to find faint windows."""
+        problem, tiling, geometry = self.problem, self.layout.tiling, self.layout.tiling.geometry
+        is_ready = problem.input.dtype == "float32" and not (problem.prologue or problem.upsamples)
+        has_vectors = geometry.input_channel_step == FLOAT_BYTES and geometry.channels % tiling.micro.lanes == 0
+        is_plain = problem.taps == TAPS and all(axis.mode == "zeros" for axis in problem.axes)
+        return is_ready and has_vectors and is_plain and self.layout.side == 2
+
+    @property
+    def writes_directly(self) -> bool:
+        """Whether the products' transform stores whole vectors to the output."""
+        problem, tiling = self.problem, self.layout.tiling
+        is_channels_last = tiling.geometry.output_channel_step == problem.output.item_bytes
+        return is_channels_last and tiling.filters % tiling.micro.lanes == 0 and not problem.residual
 
     @cached
     def packer(self) -> Packer:

@@ -2,19 +2,23 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from llvmlite import ir
 
 from haloconv._backends.cpu.blocking import MicroKernel
-from haloconv._backends.cpu.records import FLOAT_BYTES, WORD_BYTES, WinogradSchedule
+from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, WORD_BYTES, WinogradSchedule
 from haloconv._backends.cpu.routines import transforms
 from haloconv._backends.cpu.routines.code import I32, I64, Code, Int, Value, Variable, dot, vector
 from haloconv._backends.cpu.routines.common import Filter, each_task, return_if_stopped
+from haloconv._backends.cpu.routines.epilogue import Finish
 from haloconv._backends.cpu.routines.numerics import Floats, broadcast, load
 from haloconv._backends.cpu.routines.tiled import Task, Worker
 from haloconv._backends.cpu.tiling import LINE_BYTES
 from haloconv._backends.cpu.winograd import TAPS, planes_of
+from haloconv._core.problem import ITEM_BYTES
 
 _PACKED_CHANNELS = 16  # at a time, so that their taps are still in the cache when they are transformed
 _FAINT_BITS = 5 << 23  # 2**5 in float32's exponent. So loud a neighbour's rounding errors are still under TF32's.
@@ -32,11 +36,12 @@ def _largest(code: Code, values: Value) -> Value:
 
 
 class _Worker(Worker):
-    def __init__(self, code: Code, micro: MicroKernel, side: int, job_address: Int) -> None:
+    def __init__(self, code: Code, micro: MicroKernel, side: int, job_address: Int, in_place: bool = False) -> None:
         super().__init__(code, micro, job_address)
         self.side, self.planes = side, planes_of(side)
         self.own: WinogradSchedule[Int] = code.read(WinogradSchedule, self.job.schedule)
         self.inputs, self.products = self.halo + self.own.inputs_offset, self.halo + self.own.products_offset
+        self.in_place, self.zeros, self.has_halo = in_place, self.halo + self.own.zeros_offset, Variable(code, I64(0))
         self.depth = self.own.terms // self.geometry.channels
         self.term_bytes = micro.columns * FLOAT_BYTES
 
@@ -79,20 +84,51 @@ class _Worker(Worker):
         ]
         return self.job.input + group * (geometry.channels * geometry.input_channel_step + geometry.input_gap), corner
 
+    @contextmanager
+    def each_patch(self, extent: Sequence[Int]) -> Iterator[tuple[Int, list[Int]]]:
+        """Its number and its coordinates in the tile, for those that start within `extent`."""
+        sides = [1] * (AXES - 2) + [self.side] * 2
+        with self.code.loops(extent, sides) as at:
+            number = self.code.integer(0)
+            for index, size, side in zip(at, self.own.tile, sides, strict=True):
+                number = number * (size // side) + index // side
+            yield number, at
+
+    def load_whole_halo(self, task: Task) -> None:
+        channels, (planes, corner) = self.geometry.channels, self.input_of(task)
+        self.load_halo(planes, task.filter.later[-1] * channels, channels, corner)
+
+    def transform(self, pixels: Sequence[Int], to: Int) -> None:
+        with self.code.loop(0, self.geometry.channels * FLOAT_BYTES, self.micro.lanes * FLOAT_BYTES) as channel:
+            for i, value in enumerate(transforms.of_pixels(self.side, [self.vector(at, channel) for at in pixels])):
+                (to + channel).store(value.value, self.own.input_plane_step * i)
+
     def load_inputs(self, task: Task) -> None:
-        code, geometry, own, (planes, corner) = self.code, self.geometry, self.own, self.input_of(task)
-        self.load_halo(planes, task.filter.later[-1] * geometry.channels, geometry.channels, corner)
-        with code.loops([own.patches, self.depth]) as (patch, plane):
-            pixels = self.halo + own.halo_positions.word(own.patch_positions.word(patch))
-            pixels += own.halo_terms.word(plane * TAPS)
-            to = self.inputs + patch * own.input_row_step + plane * geometry.channels * FLOAT_BYTES
-            with code.loop(0, geometry.channels * FLOAT_BYTES, self.micro.lanes * FLOAT_BYTES) as channel:
-                square = [
-                    self.vector(pixels + channel + own.halo_row_step * y, own.halo_pixel_step * x)
-                    for y, x in itertools.product(range(self.side + 2), repeat=2)
-                ]
-                for i, value in enumerate(transforms.of_pixels(self.side, square)):
-                    (to + channel).store(value.value, own.input_plane_step * i)
+        own, window = self.own, list(itertools.product(range(self.side + 2), repeat=2))
+        self.load_whole_halo(task)
+        with self.code.loops([own.patches, self.depth]) as (patch, plane):
+            first = self.halo + own.halo_positions.word(own.patch_positions.word(patch))
+            first += own.halo_terms.word(plane * TAPS)
+            to = self.inputs + patch * own.input_row_step + plane * self.geometry.channels * FLOAT_BYTES
+            self.transform([first + own.halo_row_step * y + own.halo_pixel_step * x for y, x in window], to)
+
+    def read_inputs(self, task: Task) -> None:
+        """With no halo. The padding's pixels are all one row of zeros."""
+        geometry, (planes, corner), span = self.geometry, self.input_of(task), range(self.side + 2)
+        *_, row_step, pixel_step = geometry.input_step
+
+        def exists(axis: int, index: Int) -> Int:
+            return (index >= 0) & (index < geometry.size[axis])
+
+        with self.each_patch(self.own.tile) as (patch, at):
+            *outer, top, left = place = list(map(operator.add, corner, map(operator.mul, at, geometry.stride)))
+            first = planes + dot(place, geometry.input_step)
+            rows = [functools.reduce(operator.and_, map(exists, range(AXES), outer), exists(-2, top + y)) for y in span]
+            pixels = [
+                (rows[y] & exists(-1, left + x)).choose(first + row_step * y + pixel_step * x, self.zeros)
+                for y, x in itertools.product(span, span)
+            ]
+            self.transform(pixels, self.inputs + patch * self.own.input_row_step)
 
     def find_peaks(self) -> None:
         """As bits, whose order is that of the magnitudes."""
@@ -182,25 +218,48 @@ class _Worker(Worker):
                 total.set(weights.multiply_add(broadcast(pixel, lanes, offset), Floats(self.code, total.get())).value)
         return [Floats(self.code, total.get()) for total in totals]
 
-    def add_up(self, chunk: Task, strips: Int) -> None:
-        """The transforms turn an infinity into NaN, and may overflow, so a sum that is not finite is made directly."""
+    def mend(self, chunk: Task, taps: Int, first: Int, column: Int, marks: Int) -> None:
+        """Replaces those of a patch's sums that are marked, or not finite, with direct ones."""
         code, own, side = self.code, self.own, self.side
-        with code.loops([own.patches, chunk.filters], [1, self.micro.lanes]) as (patch, filter):
+        if self.in_place:
+            with code.when(Int(code, self.has_halo.get()).equals(0)):
+                self.load_whole_halo(chunk)
+                self.has_halo.set(I64(1))
+        with code.loop(0, side) as row:
+            positions = [first + own.tile[-1] * row + x for x in range(side)]
+            for x, direct in enumerate(self.direct_sums(positions, taps + own.packed_plane_step * self.planes)):
+                place = column + positions[x] * own.sums_row_step
+                kept = (self.vector(place) * 0).where("uno", 0, direct, self.vector(place))
+                is_faint = (marks >> row * side + x & 1).differs(0)
+                place.store(code.builder.select(is_faint.value, direct.value, kept.value))
+
+    def add_up(self, chunk: Task, strips: Int, finish: Finish | None) -> None:
+        """To the sums, or with `finish` to the output. The transforms turn an infinity into NaN, and may overflow."""
+        code, own, side, steps = self.code, self.own, self.side, self.geometry.output_step
+        square, output = list(itertools.product(range(side), repeat=2)), self.output_of(chunk)
+        with self.each_patch(chunk.extent) as (patch, at), code.loop(0, chunk.filters, self.micro.lanes) as filter:
             products = self.products + patch * own.sums_row_step + filter * FLOAT_BYTES
-            square = [self.vector(products, own.product_plane_step * i) for i in range(self.planes)]
-            first, sums = own.patch_positions.word(patch), transforms.of_products(side, square)
-            column = self.sums + filter * FLOAT_BYTES
-            for (y, x), value in zip(itertools.product(range(side), repeat=2), sums, strict=True):
-                column.store(value.value, (first + own.tile[-1] * y + x) * own.sums_row_step)
+            planes = [self.vector(products, own.product_plane_step * i) for i in range(self.planes)]
+            first, sums = own.patch_positions.word(patch), transforms.of_products(side, planes)
+            column, results = self.sums + filter * FLOAT_BYTES, [Variable(code, each.value) for each in sums]
+            places = [column + (first + own.tile[-1] * y + x) * own.sums_row_step for y, x in square]
             marks = (self.halo + own.marks_offset).word(patch) if side > 2 else code.integer(0)
-            with code.when((sum(sums[1:], sums[0]) * 0).has_nan() | marks.differs(0)), code.loop(0, side) as row:
-                taps = self.in_strips(strips, chunk.group, chunk.filter.first + filter)
-                positions = [first + own.tile[-1] * row + x for x in range(side)]
-                for x, direct in enumerate(self.direct_sums(positions, taps + own.packed_plane_step * self.planes)):
-                    place = column + positions[x] * own.sums_row_step
-                    kept = (self.vector(place) * 0).where("uno", 0, direct, self.vector(place))
-                    is_faint = (marks >> row * side + x & 1).differs(0)
-                    place.store(code.builder.select(is_faint.value, direct.value, kept.value))
+            with code.when((sum(sums[1:], sums[0]) * 0).has_nan() | marks.differs(0)):
+                for place, each in zip(places, sums, strict=True):
+                    place.store(each.value)
+                self.mend(chunk, self.in_strips(strips, chunk.group, chunk.filter.first + filter), first, column, marks)
+                for place, result in zip(places, results, strict=True):
+                    result.set(self.vector(place).value)
+            for (y, x), place, result in zip(square, places, results, strict=True):
+                if not finish:
+                    place.store(result.get())
+                    continue
+                with code.when((at[-2] + y < chunk.extent[-2]) & (at[-1] + x < chunk.extent[-1])):
+                    value = finish(
+                        Floats(code, result.get()), True, self.operands + filter * FLOAT_BYTES, self.job, own
+                    )
+                    to = output + dot(at, steps) + filter * ITEM_BYTES[finish.dtype]
+                    to.store(value, steps[-2] * y + steps[-1] * x)
 
 
 def pack(code: Code, micro: MicroKernel, side: int) -> None:
@@ -215,16 +274,18 @@ def pack(code: Code, micro: MicroKernel, side: int) -> None:
         worker.pack_strip(strips, number)
 
 
-def winograd(code: Code, micro: MicroKernel, side: int) -> None:
-    """routine(job), as `tiled` is."""
+def winograd(code: Code, micro: MicroKernel, side: int, in_place: bool, finish: Finish | None) -> None:
+    """routine(job), as `tiled` is. With `in_place`, only direct sums need a halo; with `finish`, it has no epilogue."""
     (job_address,) = code.arguments(1)
-    worker = _Worker(code, micro, side, job_address)
+    worker = _Worker(code, micro, side, job_address, in_place)
     worker.clear_scratch()
+    worker.own.copy_input.call(worker.zeros, 0, FLOAT_BYTES, 0, 0, 0, 1, worker.geometry.channels)
     strips, chunk_filters = worker.job.weight + worker.job.weight.word(0), worker.own.chunk_filters
     with each_task(code, job_address, worker.job.tasks) as number:
         likely_next = (number + worker.job.slots.max(1)).min(worker.job.tasks - 1)
         task, upcoming = worker.locate(number), worker.locate(likely_next)
-        worker.load_inputs(task)
+        worker.has_halo.set(I64(0))
+        (worker.read_inputs if in_place else worker.load_inputs)(task)
         if side > 2:
             worker.mark_faint_windows(task)
         with code.loop(0, task.filters, chunk_filters) as first:
@@ -233,5 +294,5 @@ def winograd(code: Code, micro: MicroKernel, side: int) -> None:
             chunk = task._replace(filter=filter, filters=(task.filters - first).min(chunk_filters))
             worker.load_operands(chunk)
             worker.multiply(chunk, upcoming, strips)
-            worker.add_up(chunk, strips)
+            worker.add_up(chunk, strips, finish)
             worker.finish(chunk)
