@@ -115,7 +115,8 @@ def _choice(problem: Problem, target: Target, tiling: Tiling) -> Tiled:
         return choice
     pixel_bytes = FLOAT_BYTES * (problem.input.size + problem.output.size) * (tiling.filter_ranges > 1)
     band = even_part(tiling.tiles, _BAND_BYTES * tiling.tiles // max(pixel_bytes, 1))
-    if band < _LEAST_REUSE * target.cores or choice.filter_cycles < _SLOW_COPY_SHARE * choice.multiply_cycles:
+    is_quick = tiling.blocks == 1 and choice.filter_cycles < _SLOW_COPY_SHARE * choice.multiply_cycles
+    if is_quick or band < _LEAST_REUSE * target.cores:
         return choice
     kept = Tiled(problem, target, replace(tiling, band=band))
     return kept if kept.scratch_bytes < min(_THREAD_BYTES, _ALL_THREADS_BYTES // target.cores) else choice
