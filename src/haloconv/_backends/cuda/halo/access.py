@@ -12,7 +12,7 @@ from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.halo.tiling import FLAT, Planes, Shape, Tiling, launched, reach
 from haloconv._backends.cuda.pack import Packing
 from haloconv._core.caches import cached
-from haloconv._core.problem import Axis, Problem, round_up
+from haloconv._core.problem import Axis, Operand, Problem, round_up
 
 # In the order of the enum in `loaders.cuh`.
 TMA, REWRITING, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
@@ -97,9 +97,26 @@ class Access:
         return (dtype == self.operand and not self.splits) or (by_tma and (dtype, self.operand) == ("float32", "tf32"))
 
     @cached
+    def filter_matrix(self) -> Operand | None:
+        """The filter as [filter][channel][tap], if it can be."""
+        return None if self.subpixel or self.layer.weight.folds else geometry.with_one_row(self.layer.weight)
+
+    @cached
+    def filter_major(self) -> bool:
+        """Whether wgmma transposes a filter whose output channels are adjacent, as those of an input's gradient are.
+
+        A line is 64 of them. These counts fill whole lines, and never get swapped tiles.
+        """
+        layer, rows = self.layer, self.filter_matrix
+        fills = (layer.out_channels == 64 or layer.out_channels % 128 == 0) and layer.in_channels % 16 == 0
+        suits = self.has_tma and self.operand_bytes == 2 and layer.groups == 1 and fills
+        return bool(suits and rows and self._is_ready(rows.dtype, False) and tma_reaches(rows, 0, rows.shape[1]))
+
+    @cached
     def packing(self) -> Packing | None:
-        layer = self.layer
-        rows = None if self.subpixel or layer.weight.folds else geometry.with_one_row(layer.weight)
+        layer, rows = self.layer, self.filter_matrix
+        if self.filter_major:
+            return None
         whole_units = self.has_tma or layer.in_channels % 8 == 0
         if rows and whole_units and self._is_ready(rows.dtype, self.has_tma) and tma_reaches(rows, 1, rows.shape[1]):
             return None

@@ -14,7 +14,7 @@ def filter_strides(access: Access) -> tuple[int, int, int]:
     """In bytes, between filters, taps and planes."""
     if packing := access.packing:
         return packing.taps * packing.tap_bytes, packing.tap_bytes, packing.plane_bytes
-    rows = geometry.with_one_row(access.layer.weight)
+    rows = access.filter_matrix
     assert rows is not None  # else it would be packed
     return rows.strides[0] * rows.item_bytes, rows.strides[2] * rows.item_bytes, 0
 
@@ -53,6 +53,16 @@ def _image_map(
         tuple((1, *box, 1)[i] for i in axes),
         line_bytes,
         tuple((1, 1, *steps, 1)[i] for i in axes),
+    )
+
+
+def _filter_major_map(layout: Layout) -> TensorMap:
+    """Axes are (64 filters, channel, slab of filters, tap)."""
+    access, problem, (_, tap_bytes, _) = layout.access, layout.access.layer, filter_strides(layout.access)
+    sizes = (64, problem.in_channels, problem.out_channels // 64, problem.taps, 1)
+    box = (64, layout.chunk_channels, layout.filter_rows // 64, layout.config.stage_taps, 1)
+    return TensorMap(
+        "weight", access.operand, sizes, (2 * problem.weight.strides[1], 128, tap_bytes or 16, 16), box, 128
     )
 
 
@@ -110,4 +120,5 @@ def tensor_maps(layout: Layout, problem: Problem) -> tuple[TensorMap | None, ...
         return ()
     output = _staged_map("output", layout, problem) if access.tma_store(shape) else None
     residual = _staged_map("residual", layout, problem) if access.tma_residual(shape) else None
-    return _filter_map(layout), input_map(layout, problem), output, residual
+    filter = _filter_major_map(layout) if layout.access.filter_major else _filter_map(layout)
+    return filter, input_map(layout, problem), output, residual

@@ -143,6 +143,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
             "TMA_RESIDUAL": access.tma_residual(shape),
             "MOMENTS": access.gathers_moments(shape),
             "OUTPUT_RUN": access.output_run(shape),
+            "FILTER_MAJOR": access.filter_major,
             "SWAPPED": access.is_swapped(shape),
             "PASS_CHANNELS": layout.pass_channels,
             "PASS_IS_ONE_PHASE": access.pass_is_one_phase(shape),

@@ -13,17 +13,23 @@ using Accumulators = float[Config::CONSUMER_CHANNELS * Config::CONSUMER_PIXELS /
 
 // A stage is [plane][tap][FILTER_ROWS output channels][DEPTH_BYTES]. The TMA is slow to fill in zeros, so where a
 // layer has fewer channels than the tile, so has the stage. The other rows multiply whatever follows, and are never
-// stored.
+// stored. With FILTER_MAJOR, each 64 of them lie transposed, as [CHUNK_CHANNELS][64 output channels].
 struct FilterLoader {
   static constexpr int THREADS = 1;
 
   static DEVICE void load(const Params& params, const Tile& tile, int chunk, int first_tap, const FilterRing& ring,
                           int) {
     barrier_arrive_expecting(ring.full(), Config::PLANES * FILTER_PLANE_BYTES);
-    tensor_load(ring.stage(), params.filter_map,
-                {chunk * CHUNK_CHANNELS, int(tile.channel), first_tap, int(tile.filter_group), 0}, ring.full());
+    if constexpr (Config::FILTER_MAJOR)
+      tensor_load(ring.stage(), params.filter_map, {0, chunk * CHUNK_CHANNELS, int(tile.channel) / 64, first_tap, 0},
+                  ring.full());
+    else
+      tensor_load(ring.stage(), params.filter_map,
+                  {chunk * CHUNK_CHANNELS, int(tile.channel), first_tap, int(tile.filter_group), 0}, ring.full());
   }
 };
+
+static_assert(!(Config::FILTER_MAJOR && Config::SWAPPED));
 
 struct MainLoop {
   static constexpr int FRAGMENTS = sizeof(Accumulators) / sizeof(float[WGMMA_COLUMNS / 2]);
@@ -52,14 +58,15 @@ struct MainLoop {
                                                      OCTET_SLOTS * Config::ROW_BYTES);
         };
         auto channels = [&](int first) {
-          return descriptor<DEPTH_BYTES>(filter + (tap * Config::FILTER_ROWS + first) * DEPTH_BYTES + depth,
-                                         8 * DEPTH_BYTES);
+          const u32 rows = filter + (tap * Config::FILTER_ROWS + first) * DEPTH_BYTES;
+          return Config::FILTER_MAJOR ? descriptor<128>(rows + depth / 2 * 128, 8 * 128)
+                                      : descriptor<DEPTH_BYTES>(rows + depth, 8 * DEPTH_BYTES);
         };
         const u64 columns = Config::SWAPPED ? channels(0) : positions(0);
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++) {
           const u64 rows = Config::SWAPPED ? positions(8 * i) : channels(64 * i);
-          wgmma<Operand, false, Config::PIXEL_MAJOR>(acc[i], rows, columns, add || tap || depth);
+          wgmma<Operand, Config::FILTER_MAJOR, Config::PIXEL_MAJOR>(acc[i], rows, columns, add || tap || depth);
         }
       }
     }
