@@ -61,9 +61,8 @@ def _filter_major_map(layout: Layout) -> TensorMap:
     access, problem, (_, tap_bytes, _) = layout.access, layout.access.layer, filter_strides(layout.access)
     sizes = (64, problem.in_channels, problem.out_channels // 64, problem.taps, 1)
     box = (64, layout.chunk_channels, layout.filter_rows // 64, layout.config.stage_taps, 1)
-    return TensorMap(
-        "weight", access.operand, sizes, (2 * problem.weight.strides[1], 128, tap_bytes or 16, 16), box, 128
-    )
+    strides = (2 * problem.weight.strides[1], 128, tap_bytes or 16, 16)
+    return TensorMap("weight", access.operand, sizes, strides, box, 128)
 
 
 def _filter_map(layout: Layout) -> TensorMap:
