@@ -8,7 +8,7 @@ import torch
 
 import haloconv
 from haloconv._backends.cpu import host, program
-from haloconv._bench.timing import retained_heap
+from haloconv._bench.heap import retained_heap
 
 LAYERS = ((512, 64, 48), (256, 128, 96), (128, 256, 192))  # channels in and out, height, width
 ROUNDS = 9

@@ -5,9 +5,7 @@ measured apart. On Vulkan it is one pass of many calls between two timestamps, a
 For whole models it is such a loop everywhere, by the wall clock, so the host's time counts.
 """
 
-import ctypes
 import functools
-import platform
 import statistics
 import time
 import tracemalloc
@@ -18,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import haloconv
+from haloconv._bench.heap import grow_heap, retained_heap
 from haloconv._bench.machine import Machine, vulkan_adapters
 
 Call = Callable[[], Any]  # returns its result
@@ -76,10 +75,11 @@ def time_layers(
         for name, call in calls.items():
             if name in ours and machine.adapter is not None:
                 timers[name] = _PassTimer(call, machine)
+            elif machine.is_cuda:
+                timers[name] = _GraphTimer(call, machine)
             else:
-                timers[name] = (
-                    _GraphTimer(call, machine) if machine.is_cuda else _LoopTimer(call, machine, _LOOP_SECONDS)
-                )
+                grow_heap(call)
+                timers[name] = _LoopTimer(call, machine, _LOOP_SECONDS)
         fastest = min(timer.rough_seconds for timer in timers.values())
         wanted = {name: _samples_wanted(timer.rough_seconds, fastest, rounds) for name, timer in timers.items()}
         if machine.is_cuda:
@@ -304,19 +304,3 @@ def _capture_stream(machine: Machine) -> Iterator[None]:
     with machine.torch.cuda.stream(_side_stream(machine)):
         yield
     machine.synchronize()
-
-
-@contextmanager
-def retained_heap() -> Iterator[None]:
-    """Stops glibc from unmapping freed arrays. Page faults on each call would slow most those who use most scratch."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4  # the numbers of malloc.h
-    mallopt(trim_threshold, 2**31 - 1)
-    mallopt(mmap_max, 0)
-    try:
-        yield
-    finally:
-        mallopt(trim_threshold, 128 * 1024)  # glibc's defaults; it has no way to read the settings
-        mallopt(mmap_max, 65536)
