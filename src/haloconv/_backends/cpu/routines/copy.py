@@ -11,6 +11,7 @@ from haloconv._backends.cpu.routines.numerics import Floats, load, stored_type, 
 from haloconv._core.problem import ITEM_BYTES, DType
 
 _ROWS_AHEAD = 4  # rows lie too far apart for the processor to foresee
+_SQUARES_AHEAD = 2  # and so do the columns of a transposing copy
 _GATHERED_LANES = 4  # more need as many registers for their addresses
 _WIDEST_TRANSPOSE = 8  # a square of 16 fills the registers, and few blocks of channels have room for it
 
@@ -91,7 +92,7 @@ def copy(code: Code, dtype: DType) -> None:
             row, column = next_row.min(rows - width), next_column.min(columns - width)
             corner = source + row * item_bytes + column * column_step
             for i in range(width):
-                corner.prefetch(column_step * (width + i))
+                corner.prefetch(column_step * (_SQUARES_AHEAD * width + i))
             square = _transpose(code, [load(corner, dtype, width, column_step * i).value for i in range(width)])
             for i, values in enumerate(square):
                 (to + row * to_row_step + column * FLOAT_BYTES).store(values, to_row_step * i)
