@@ -29,7 +29,7 @@ _TRANSPOSE_CYCLES = 0.35  # for one element, as are the next two
 _GATHER_CYCLES = 1
 _SCATTER_CYCLES = 2.5  # also for a gather across cache lines
 _ROW_CYCLES = 8  # to start and end a short loop
-_FAR_ROW_CYCLES, _PAGE_BYTES = 25, 4096  # further, for a short row of the filter on a page of its own
+_FAR_ROW_CYCLES, _PAGE_BYTES = 25, 4096  # further, to fetch anew a row of the filter on a page of its own
 _CALL_CYCLES = 60  # to find a halo row's source and call the copy
 _TASK_CYCLES = 1500  # to take a task, divide its number into coordinates, and wait for its first operands
 _KEPT_CYCLES = 2  # for a line of a panel that an earlier task copied
@@ -192,7 +192,7 @@ class Tiled(Choice):
         if tiling.micro.along_filters:
             each = self._copy_cycles(run.terms, tiling.tile_filters, run.step, filter_step)
             strips = ceil_div(tiling.tile_filters, tiling.micro.columns)
-            each += run.terms * strips * _FAR_ROW_CYCLES * (abs(run.step) >= _PAGE_BYTES)
+            each += run.terms * strips * _FAR_ROW_CYCLES * (abs(run.step) >= _PAGE_BYTES and tiling.tiles > 1)
         elif run.terms_apart == 1:
             each = self._copy_cycles(tiling.tile_filters, run.terms, filter_step, run.step)
         else:
