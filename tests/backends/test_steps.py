@@ -8,7 +8,7 @@ import random_cases
 import random_steps
 from cases import FIRST, LAST, Case
 from families import FAMILIES, marked
-from runners import Emulator, Gpu
+from runners import Emulator, Gpu, hopper
 
 from haloconv._core.pointwise import PRIMITIVES
 
@@ -34,8 +34,6 @@ def test_random_programs(family, pytestconfig):
 def test_padding_stays_zero_where_the_prologue_does_not_keep_one(runner, layout):
     """So do the channels past the last, in the loaders that apply steps to whole stages."""
     case = Case(2, 40, 24, (9, 16), padding=1, mode="fp16", input=layout, residual=layout)
-    case, runner = random_steps.with_programs(random.Random(1), case), runner()
-    if runner.why_not(case, "wgmma"):
-        pytest.skip("needs Hopper")
+    case, runner = random_steps.with_programs(random.Random(1), case), hopper(runner())
     choice = next(each for each in runner.choices(case, "wgmma") if "TMA" in each.settings["loader"])
     runner.check(case, choice, ["floats"])

@@ -22,6 +22,7 @@ from typing import Any
 
 import emulator
 import numpy as np
+import pytest
 from cases import POISON, Case, Placed, Values, expected, poisoned
 
 from haloconv import _backends
@@ -182,3 +183,9 @@ class Gpu(Device):
 
     def download(self, memory: Any) -> Any:
         return memory.cpu().numpy()
+
+
+def hopper(runner: Runner) -> Runner:
+    if runner.target.capability != 90:
+        pytest.skip("needs Hopper")
+    return runner

@@ -67,7 +67,7 @@ class _Writer:
         places = dict(zip(launch.pointers, step.places, strict=True))
         for i, view in enumerate(launch.maps):
             if view and (place := places[view.pointer]):
-                yield _words(MAP_BYTES * i, ARRAYS.index(place.array), place.offset, 1 + self._map(view))
+                yield _words(MAP_BYTES * i, ARRAYS.index(place.array), place.offset + view.offset, 1 + self._map(view))
         for i, place in enumerate(step.places):
             if place:
                 yield _words(launch.pointers_offset + 8 * i, ARRAYS.index(place.array), place.offset, 0)

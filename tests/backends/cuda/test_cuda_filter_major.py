@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from cases import FIRST, LAST, Case, Layout
-from runners import Emulator, Gpu
+from runners import Emulator, Gpu, hopper
 
 from haloconv._backends.cuda.runtime import compiler
 
@@ -15,6 +15,9 @@ CASES = {
     "hwio_3d_fused": replace(HWIO, filters=64, channels=16, sizes=(3, 5, 9), taps=(2, 3, 3), bias=FIRST, residual=LAST),
     "hwio_from_float32": replace(HWIO, mode="mixed", input=FIRST, stride=2, channels=32),
     "gradient": replace(GRADIENT, channels=272, filters=384),
+    "gradient_3x3": replace(GRADIENT, taps=(3, 3), padding=1, weight=LAST),
+    "gradient_3d": replace(GRADIENT, channels=16, sizes=(3, 5, 9), taps=(2, 3, 3), weight=LAST),
+    "rows_backwards": replace(HWIO, taps=(3, 2), weight=Layout("hwio", flipped=(2,))),
     "gradient_nchw": replace(GRADIENT, input=FIRST, sizes=(8, 24)),
 }
 
@@ -41,9 +44,7 @@ def test_on_the_emulator(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_on_a_gpu(name):
-    runner, case = Gpu(sms=3), CASES[name]
-    if runner.target.capability != 90:
-        pytest.skip("needs Hopper")
+    runner, case = hopper(Gpu(sms=3)), CASES[name]
     for choice in each_kind(runner, case):
         runner.check(case, choice)
 
@@ -62,7 +63,8 @@ def test_it_compiles():
         {"mode": "tf32"},
         {"mode": "fp16_fp8"},
         {"weight": Layout("hwio", offset=1)},
-        {"weight": Layout("hwio", flipped=(2, 3))},
+        {"weight": Layout("hwio", flipped=(1,))},
+        {"sizes": (3, 5, 9), "taps": (2, 3, 3), "weight": Layout("hwio", flipped=(2,))},
     ],
 )
 def test_others_are_packed(changes):

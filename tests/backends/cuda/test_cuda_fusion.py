@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import FIRST, LAST, SHARED, Case, Layout, Placed, poisoned
-from runners import Emulator, Gpu
+from runners import Emulator, Gpu, hopper
 
 from haloconv._arguments.options import Options
 from haloconv._backends.cuda import norm
@@ -44,10 +44,7 @@ PATHS = {
 
 @pytest.fixture(params=[Emulator, pytest.param(Gpu, marks=pytest.mark.gpu)])
 def runner(request):
-    runner = request.param(sms=3)
-    if runner.target.capability != 90:
-        pytest.skip("needs Hopper")
-    return runner
+    return hopper(request.param(sms=3))
 
 
 @pytest.mark.parametrize("name", PATHS)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from cases import FIRST, LAST, SHARED, Case, Layout
-from runners import Emulator, Gpu
+from runners import Emulator, Gpu, hopper
 
 from haloconv._planning import planner
 
@@ -41,9 +41,7 @@ def test_with_stream_k():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_on_a_gpu(name):
-    runner, case = Gpu(sms=3), CASES[name]
-    if runner.target.capability != 90:
-        pytest.skip("needs Hopper")
+    runner, case = hopper(Gpu(sms=3)), CASES[name]
     swapped = [*filter(is_swapped, runner.choices(case, "wgmma"))]
     for choice in swapped[0], swapped[len(swapped) // 2], swapped[-1]:
         runner.check(case, choice, ["floats"])

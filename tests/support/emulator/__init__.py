@@ -48,7 +48,7 @@ def _check_limits(launch: Launch, target: Target, pointers: Mapping[str, Pointer
             raise EmulatorError(f"{launch.name} has {value} {what}, but {target.name} takes {least} to {most}")
     for map in filter(None, launch.maps):
         memory, origin = pointers[map.pointer]
-        if broken := tensor_maps.broken_rules(map, memory.ctypes.data + origin):
+        if broken := tensor_maps.broken_rules(map, memory.ctypes.data + origin + map.offset):
             raise EmulatorError(f"{map} breaks the rule that {'; '.join(broken)}")
 
 
@@ -59,8 +59,8 @@ def run(launch: Launch, target: Target, writable: tuple[str, ...] = _WRITABLE, *
     # A buffer that has two names goes by the later one, so a residual that is the output can be written.
     buffers = {id(pointers[name].memory): (name, pointers[name].memory) for name in pointers}
     parameter = b"".join(map(tensor_maps.encode, launch.maps)) + launch.blank_parameter[launch.pointers_offset :]
-    fields = {MAP_BYTES * i: map.pointer for i, map in enumerate(launch.maps) if map}
-    fields |= {launch.pointers_offset + 8 * launch.pointers.index(name): name for name in pointers}
+    fields = {MAP_BYTES * i: (map.pointer, map.offset) for i, map in enumerate(launch.maps) if map}
+    fields |= {launch.pointers_offset + 8 * launch.pointers.index(name): (name, 0) for name in pointers}
 
     job = [_numbers(target.capability, launch.blocks, launch.threads, launch.shared_bytes, len(parameter)), parameter]
     job.append(_numbers(len(buffers)))
@@ -68,8 +68,8 @@ def run(launch: Launch, target: Target, writable: tuple[str, ...] = _WRITABLE, *
         job += _numbers(len(name)), name.encode()
         job += _numbers(name in writable, memory.size, memory.ctypes.data % 256), memory.tobytes()
     job.append(_numbers(len(fields)))
-    for field, name in fields.items():
-        job.append(_numbers(field, list(buffers).index(id(pointers[name].memory)), pointers[name].origin))
+    for field, (name, offset) in fields.items():
+        job.append(_numbers(field, list(buffers).index(id(pointers[name].memory)), pointers[name].origin + offset))
 
     done = subprocess.run(
         [build.runtime(), build.kernel(launch, target.capability)],

@@ -121,6 +121,11 @@ def with_one_row(operand: Operand) -> Operand | None:
     return _as_one_axis(operand, list(range(2, len(operand.shape))))
 
 
+def with_one_plane(operand: Operand) -> Operand | None:
+    """The same with the last axis kept apart."""
+    return _as_one_axis(operand, list(range(2, len(operand.shape) - 1)))
+
+
 def dense_terms(weight: Operand, channels_fastest: bool) -> Operand | None:
     """The filter as [K, terms], if each row is contiguous in that order of terms."""
     taps = list(range(2, len(weight.shape)))

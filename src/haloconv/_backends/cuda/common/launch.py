@@ -19,6 +19,7 @@ class TensorMap:
     box: tuple[int, ...]  # what one copy moves
     swizzle_bytes: int  # 0, 32, 64 or 128
     steps: tuple[int, ...] = (1, 1, 1, 1, 1)  # a copy takes every step-th element of its box
+    offset: int = 0  # bytes, from the array's element zero to the view's
 
 
 @dataclass(frozen=True)

@@ -102,15 +102,21 @@ class Access:
         return None if self.subpixel or self.layer.weight.folds else geometry.with_one_row(self.layer.weight)
 
     @cached
-    def filter_major(self) -> bool:
-        """Whether wgmma transposes a filter whose output channels are adjacent, as those of an input's gradient are.
+    def filter_major(self) -> Operand | None:
+        """As [filter][channel][row][tap], a filter that wgmma transposes, as it can those of an input's gradient.
 
-        A line is 64 of them. These counts fill whole lines, and never get swapped tiles.
+        Its output channels are adjacent, and a line is 64 of them. These counts fill whole lines, and never get swapped
+        tiles. Taps may run backwards.
         """
-        layer, rows = self.layer, self.filter_matrix
+        layer = self.layer
         fills = (layer.out_channels == 64 or layer.out_channels % 128 == 0) and layer.in_channels % 16 == 0
         suits = self.has_tma and self.operand_bytes == 2 and layer.groups == 1 and fills
-        return bool(suits and rows and self._is_ready(rows.dtype, False) and tma_reaches(rows, 0, rows.shape[1]))
+        if not suits or self.subpixel or layer.weight.folds or not self._is_ready(layer.weight.dtype, False):
+            return None
+        if (rows := geometry.with_one_plane(layer.weight)) is None:
+            return None
+        forwards = replace(rows, strides=(*rows.strides[:2], *map(abs, rows.strides[2:])))
+        return rows if tma_reaches(forwards, 0, rows.shape[1]) else None
 
     @cached
     def packing(self) -> Packing | None:

@@ -14,6 +14,8 @@ def filter_strides(access: Access) -> tuple[int, int, int]:
     """In bytes, between filters, taps and planes."""
     if packing := access.packing:
         return packing.taps * packing.tap_bytes, packing.tap_bytes, packing.plane_bytes
+    if access.filter_major:  # only its map knows them
+        return 0, 0, 0
     rows = access.filter_matrix
     assert rows is not None  # else it would be packed
     return rows.strides[0] * rows.item_bytes, rows.strides[2] * rows.item_bytes, 0
@@ -56,13 +58,13 @@ def _image_map(
     )
 
 
-def _filter_major_map(layout: Layout) -> TensorMap:
-    """Axes are (64 filters, channel, slab of filters, tap)."""
-    access, problem, (_, tap_bytes, _) = layout.access, layout.access.layer, filter_strides(layout.access)
-    sizes = (64, problem.in_channels, problem.out_channels // 64, problem.taps, 1)
-    box = (64, layout.chunk_channels, layout.filter_rows // 64, layout.config.stage_taps, 1)
-    strides = (2 * problem.weight.strides[1], 128, tap_bytes or 16, 16)
-    return TensorMap("weight", access.operand, sizes, strides, box, 128)
+def _filter_major_map(layout: Layout, filter: Operand) -> TensorMap:
+    """Axes are (64 filters, channel, slab of filters, tap, row of taps), all in the order of their addresses."""
+    (filters, channels, rows, taps), (_, channel, row, tap) = filter.shape, filter.strides
+    strides = (2 * channel, 128, 2 * abs(tap) or 16, 2 * abs(row) or 16)
+    box = (64, layout.chunk_channels, layout.filter_rows // 64, 1, 1)
+    sizes = (64, channels, filters // 64, taps, rows)
+    return TensorMap("weight", filter.dtype, sizes, strides, box, 128, offset=filter.extent[0])
 
 
 def _filter_map(layout: Layout) -> TensorMap:
@@ -119,5 +121,5 @@ def tensor_maps(layout: Layout, problem: Problem) -> tuple[TensorMap | None, ...
         return ()
     output = _staged_map("output", layout, problem) if access.tma_store(shape) else None
     residual = _staged_map("residual", layout, problem) if access.tma_residual(shape) else None
-    filter = _filter_major_map(layout) if layout.access.filter_major else _filter_map(layout)
+    filter = _filter_major_map(layout, access.filter_major) if access.filter_major else _filter_map(layout)
     return filter, input_map(layout, problem), output, residual

@@ -131,6 +131,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
         access, shape = layout.access, config.shape
         consumer_registers, producer_registers = layout.registers
         moves_registers = consumer_registers != producer_registers
+        backwards = tuple(int(step < 0) for step in access.filter_major.strides[2:]) if access.filter_major else (0,)
         return loader_constants(layout, large) | {
             "THREADS": layout.threads,
             "RESIDENT_BLOCKS": config.resident,
@@ -143,7 +144,8 @@ class HaloSpec(CudaSpec[HaloConfig]):
             "TMA_RESIDUAL": access.tma_residual(shape),
             "MOMENTS": access.gathers_moments(shape),
             "OUTPUT_RUN": access.output_run(shape),
-            "FILTER_MAJOR": access.filter_major,
+            "FILTER_MAJOR": access.filter_major is not None,
+            "TAPS_BACKWARDS": backwards,
             "SWAPPED": access.is_swapped(shape),
             "PASS_CHANNELS": layout.pass_channels,
             "PASS_IS_ONE_PHASE": access.pass_is_one_phase(shape),

@@ -20,12 +20,19 @@ struct FilterLoader {
   static DEVICE void load(const Params& params, const Tile& tile, int chunk, int first_tap, const FilterRing& ring,
                           int) {
     barrier_arrive_expecting(ring.full(), Config::PLANES * FILTER_PLANE_BYTES);
-    if constexpr (Config::FILTER_MAJOR)
-      tensor_load(ring.stage(), params.filter_map, {0, chunk * CHUNK_CHANNELS, int(tile.channel) / 64, first_tap, 0},
-                  ring.full());
-    else
+    if constexpr (Config::FILTER_MAJOR) {
+      auto place = [](int axis, int tap, int count) { return Config::TAPS_BACKWARDS(axis) ? count - 1 - tap : tap; };
+#pragma unroll
+      for (u32 i = 0, tap = first_tap; i < Config::STAGE_TAPS; i++, tap++) {
+        const int row = place(0, tap / Config::TAPS(X), ALL_TAPS / Config::TAPS(X)),
+                  column = place(1, tap % Config::TAPS(X), Config::TAPS(X));
+        tensor_load(ring.stage() + i * Config::FILTER_ROWS * DEPTH_BYTES, params.filter_map,
+                    {0, chunk * CHUNK_CHANNELS, int(tile.channel) / 64, column, row}, ring.full());
+      }
+    } else {
       tensor_load(ring.stage(), params.filter_map,
                   {chunk * CHUNK_CHANNELS, int(tile.channel), first_tap, int(tile.filter_group), 0}, ring.full());
+    }
   }
 };
 

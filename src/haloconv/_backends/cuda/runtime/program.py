@@ -68,9 +68,10 @@ class Kernel:
             self._head[:], self._addresses = head, addresses
             return
         for i, view, encoded in self._maps:
+            start = addresses[i] + view.offset
             if not before:
-                ctypes.memmove(encoded, tensor_maps.encode(view, addresses[i]), MAP_BYTES)
-            elif addresses[i] != before[i] and (status := _REPLACE_ADDRESS(encoded, ctypes.c_void_p(addresses[i]))):
+                ctypes.memmove(encoded, tensor_maps.encode(view, start), MAP_BYTES)
+            elif addresses[i] != before[i] and (status := _REPLACE_ADDRESS(encoded, ctypes.c_void_p(start))):
                 checked((cu.CUresult(status),))
         struct.pack_into(f"{len(addresses)}Q", self._head, self._launch.pointers_offset, *addresses)
         if len(self._heads) == _MOST_HEADS:
