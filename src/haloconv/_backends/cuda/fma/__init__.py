@@ -1,12 +1,14 @@
 """The general family: tiled implicit GEMM on the FMA units, for every valid problem."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from haloconv._backends.cuda.common import cost, geometry, params
 from haloconv._backends.cuda.common.alignment import Alignment
 from haloconv._backends.cuda.common.source import Config
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec
 from haloconv._backends.cuda.common.target import Target
+from haloconv._backends.cuda.fma import fill
 from haloconv._core.caches import cached
 from haloconv._core.problem import Problem, ceil_div
 
@@ -146,7 +148,9 @@ class FmaChoice(CudaChoice[FmaSpec]):
         return params.problem_values(self.problem, large) + params.divisors(self._tiles, large)
 
 
-def specs(layer: Problem, target: Target, alignment: Alignment) -> list[FmaSpec]:
+def specs(layer: Problem, target: Target, alignment: Alignment) -> Sequence[CudaSpec[Any]]:
+    if not layer.multiplies:
+        return fill.specs(layer, target, alignment)
     input_run = params.matrices(layer, 4).input_run(layer, alignment, 4, 4)
     needs = params.register_epilogue_needs(layer, alignment, 4, 4)._replace(input_run=input_run)
     return [FmaSpec("fma", layer, target, config, needs) for config in _CONFIGS]
