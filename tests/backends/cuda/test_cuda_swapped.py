@@ -1,4 +1,4 @@
-"""Hopper's tiles for filter counts that are no multiple of 64, in which positions are a wgmma's rows."""
+"""Hopper's tiles in which positions are a wgmma's rows: for filter counts such as 96, and for NCHW in TF32."""
 
 from dataclasses import replace
 
@@ -19,6 +19,12 @@ CASES = {
     "nchw": replace(FUSED, input=FIRST, residual=FIRST, sizes=(15, 64)),
     "nchw_1d": replace(FUSED, filters=24, input=FIRST, residual=Layout(offset=1), sizes=(301,), taps=(5,)),
     "subpixel": replace(LAYER, sizes=(9, 20), upsample=2, bias=FIRST),
+}
+PLANAR = replace(FUSED, taps=(1, 1), padding=0, mode="tf32", input=FIRST, weight=FIRST, residual=FIRST)
+GATHERED = {
+    "fused": replace(PLANAR, filters=200, sizes=(7, 28)),
+    "short_planes": replace(PLANAR, batch=5, channels=72, filters=64, sizes=(4, 8), residual=None),
+    "groups_to_channels_last": replace(PLANAR, channels=8, filters=24, groups=2, output=LAST, residual=LAST),
 }
 
 
@@ -44,6 +50,18 @@ def test_on_a_gpu(name):
     runner, case = hopper(Gpu(sms=3)), CASES[name]
     swapped = [*filter(is_swapped, runner.choices(case, "wgmma"))]
     for choice in swapped[0], swapped[len(swapped) // 2], swapped[-1]:
+        runner.check(case, choice, ["floats"])
+
+
+@pytest.mark.parametrize("runner", [Emulator, pytest.param(Gpu, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", GATHERED)
+def test_rows_that_lanes_gather(runner, name):
+    runner, case, kinds = hopper(runner(sms=3)), GATHERED[name], {}
+    for choice in runner.choices(case, "wgmma"):
+        if (config := choice.spec.config).gathers:
+            kinds.setdefault((config.shape.piece_rows, config.shape.consumer_pixels), choice)
+    assert len(kinds) > 1
+    for choice in kinds.values():
         runner.check(case, choice, ["floats"])
 
 

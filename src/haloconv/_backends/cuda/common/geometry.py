@@ -126,6 +126,12 @@ def with_one_plane(operand: Operand) -> Operand | None:
     return _as_one_axis(operand, list(range(2, len(operand.shape) - 1)))
 
 
+def with_rows_as_channels(weight: Operand) -> Operand:
+    """A channels-last filter, as one whose rows have a single tap."""
+    filters, channels, *outer, taps = weight.shape
+    return replace(weight, shape=(filters, channels * taps, *outer, 1), strides=(*weight.strides[:-1], 0))
+
+
 def dense_terms(weight: Operand, channels_fastest: bool) -> Operand | None:
     """The filter as [K, terms], if each row is contiguous in that order of terms."""
     taps = list(range(2, len(weight.shape)))

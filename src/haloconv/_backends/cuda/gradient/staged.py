@@ -22,7 +22,7 @@ from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, TMA, TRANSPOSI
 from haloconv._backends.cuda.halo.cost import thread_cycles
 from haloconv._backends.cuda.halo.grid import Grid
 from haloconv._backends.cuda.halo.maps import input_map
-from haloconv._backends.cuda.halo.tiling import MOST_STRIDE, outer_axes_to_try, planes_of, reach
+from haloconv._backends.cuda.halo.tiling import MOST_STRIDE, launched, outer_axes_to_try, planes_of, reach
 from haloconv._core.caches import cached
 from haloconv._core.layers import layer_of
 from haloconv._core.problem import Problem, ceil_div, round_up
@@ -123,7 +123,7 @@ class StagedSpec(GradientSpec[GradientConfig]):
 
     def constants(self, large: bool) -> Config:
         stages, config = self.stages, self.config
-        return parts.constants(geometry.as_2d(self.layer), self.in_parts) | {
+        return parts.constants(launched(self.layer), self.in_parts) | {
             "Input": self.layer.input.dtype,
             "Index": "int64" if large else "int32",
             "THREADS": stages.threads,
@@ -146,9 +146,9 @@ class StagedSpec(GradientSpec[GradientConfig]):
             return
         pieces, problem = planes_of(problem, 0).grid(self.stages.shape, 1)[2], geometry.as_2d(problem)
         for count in parts.counts(
-            problem, self.in_parts, math.prod(self.stages.grid), self.target.sms, pieces, taken_bytes
+            seen := launched(problem), self.in_parts, math.prod(self.stages.grid), self.target.sms, pieces, taken_bytes
         ):
-            yield StagedChoice(self, problem, parts.Parts(problem, count), pieces, given)
+            yield StagedChoice(self, problem, parts.Parts(seen, count), pieces, given)
 
 
 @dataclass(frozen=True)
@@ -279,7 +279,7 @@ def _specs(
         access.needs(bare.shape, loader) for access, loader in zip(bare.accesses, bare.loaders, strict=True)
     )
     needs = Alignment(input.input_run, gradient.input_run, tma_input=input.tma_input, tma_output=gradient.tma_input)
-    for filters, columns, slabs in _warpgroups(layer, bare.accesses[0].taps):
+    for filters, columns, slabs in _warpgroups(bare.accesses[0].layer, bare.accesses[0].taps):
         config = piece._replace(filter_warpgroups=filters, column_warpgroups=columns, slabs=slabs)
         if stages := _staffed(kernel, Stages(accesses(layer, target, needs, config), config)):
             specs += [

@@ -41,6 +41,12 @@ class ArrayLayout(Layout):
         return self.loader_registers, self.loader_registers
 
     @property
+    def loaded_parts(self) -> int:
+        """Channels that are absent need no zeros, as nothing that they reach is stored."""
+        parts = ceil_div(self.access.layer.in_channels, 1 if self.access.pixel_major else self.access.unit_channels)
+        return min(super().loaded_parts, 1 << (parts - 1).bit_length())
+
+    @property
     def nbytes(self) -> int:
         return self.config.halo_stages * self.halo_bytes + round_up(self.config.raw_stages * self.raw_bytes, 1024)
 

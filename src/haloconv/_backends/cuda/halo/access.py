@@ -9,7 +9,7 @@ from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import Alignment, tma_reaches
 from haloconv._backends.cuda.common.operands import operand_type
 from haloconv._backends.cuda.common.target import Target
-from haloconv._backends.cuda.halo.tiling import FLAT, Planes, Shape, Tiling, launched, reach
+from haloconv._backends.cuda.halo.tiling import FLAT, Planes, Shape, Tiling, joins_row_taps, launched, reach
 from haloconv._backends.cuda.pack import Packing
 from haloconv._core.caches import cached
 from haloconv._core.problem import Axis, Operand, Problem, round_up
@@ -33,13 +33,14 @@ class Use(NamedTuple):
     outer_axes: int = 0  # see `tiling.cuh`
     needs_slots: bool = False  # which rules out `pixel_major`
     rounds_itself: bool = False  # so that float32 arrives as it is
+    gathers: bool = False  # see `wgmma_loop.cuh`; only where `can_gather`
 
 
 class Access:
     """`access_of` makes one."""
 
     def __init__(self, kernel: str, layer: Problem, target: Target, alignment: Alignment, use: Use) -> None:
-        self.kernel, self.given, self.target, self.alignment = kernel, layer, target, alignment
+        self.kernel, self.given, self.target, self.alignment, self.use = kernel, layer, target, alignment, use
         self.layer = own = launched(layer)
         self.outer_axes, x = use.outer_axes, own.axes[-1]
         # Those that tiles are cut along, as one halo sees them.
@@ -49,6 +50,7 @@ class Access:
         self.taps = self.axes[0].taps * self.axes[1].taps
         self.outer_taps = own.taps // self.taps
         self.subpixel = geometry.is_subpixel(layer)
+        self.joins_row_taps = joins_row_taps(layer)
         self.along_channels, self.channels_last_output = map(geometry.is_channels_last, (own.input, own.output))
 
         self.operand, self.planes = (own.input.dtype, 1) if use.rounds_itself else operand_type(layer)
@@ -66,6 +68,7 @@ class Access:
         self._tma_loads = (
             maps_images
             and alignment.tma_input
+            and not self.joins_row_taps
             and all(axis.upsample == 1 and axis.stride <= _TMA_STEP for axis in self.axes)
             and (not self.mends or (not use.outer_axes and all(map(self._can_mend, self.axes))))
             and (self.along_channels or keeps_aligned * own.input.item_bytes % 16 == 0)
@@ -75,12 +78,13 @@ class Access:
             self.input_run = math.gcd(alignment.input_run, self.unit_channels, own.in_channels)
         else:
             self.input_run = math.gcd(alignment.input_run, keeps_aligned) if geometry.keeps_runs(x) else 1
+        is_planar = geometry.is_pointwise(own) and len(own.axes) == 2 and not (self.along_channels or own.prologue)
+        self.can_gather, self.gathers = is_planar and self._tma_loads and self.operand == "tf32", use.gathers
         # Whether NCHW pixels can go to the tensor cores as they lie, which transpose 16-bit matrices themselves.
-        self.pixel_major = (
-            geometry.is_pointwise(own)
-            and len(own.axes) == 2
+        self.pixel_major = use.gathers or (
+            is_planar
             and own.input.dtype == self.operand
-            and not (self.along_channels or own.prologue or use.needs_slots)
+            and not use.needs_slots
             and (self.input_run >= 4 or self.operand_bytes == 4)
             and target.capability >= 80
         )
@@ -127,11 +131,13 @@ class Access:
         if rows and whole_units and self._is_ready(rows.dtype, self.has_tma) and tma_reaches(rows, 1, rows.shape[1]):
             return None
         shape = layer.weight.shape[0], layer.taps, layer.in_channels
-        return Packing(self.operand, self.planes, *shape, self.subpixel, digits=layer.digits)
+        return Packing(
+            self.operand, self.planes, *shape, self.subpixel, digits=layer.digits, joins_row_taps=self.joins_row_taps
+        )
 
     def is_swapped(self, shape: Shape) -> bool:
         """Whether a wgmma's rows are positions: see `wgmma_loop.cuh`."""
-        return self.kernel == "wgmma" and shape.consumer_channels % 64 > 0
+        return self.gathers or (self.kernel == "wgmma" and shape.consumer_channels % 64 > 0)
 
     def pass_channels(self, shape: Shape) -> int:
         return shape.consumer_channels if self.is_swapped(shape) else 64 if self.kernel == "wgmma" else 16
@@ -177,6 +183,8 @@ class Access:
         """Those worth trying, the best first."""
         layer, (y, x), (rows, columns), shape = self.layer, self.axes, tiling.halo, tiling.shape
         by_tma = self._tma_loads and (shape.piece_rows != FLAT or self._slab_multiple(shape) > 1)
+        if self.gathers:  # only the TMA rounds on the way
+            return [TMA] * by_tma
         if not (self.along_channels or self.pixel_major):
             return [TRANSPOSING] * (by_tma and max(tiling.raw_box) <= TMA_BOX) + [REGISTERS]
         whole_units = self.input_run == self.unit_channels and layer.input.dtype == self.operand and not layer.prologue

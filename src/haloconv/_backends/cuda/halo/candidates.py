@@ -34,6 +34,9 @@ _CONSUMERS = (
 
 
 def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
+    if access.gathers:
+        yield from _gathering_shapes(access, rows)
+        return
     # In NCHW a box starts at a multiple of 16 bytes.
     in_units = rows == 8 and not (access.along_channels and access.channels_last_output)
     step = 8 * 16 // access.layer.input.item_bytes if in_units else 16
@@ -57,6 +60,16 @@ def _swapped_shapes(access: Access, rows: int) -> Iterator[Shape]:
         shape = Shape(rows, pixels, pieces, 1, channels, pixels)
         by_tma = access.tma_residual(shape) if access.layer.residual else access.tma_store(shape)
         if channels * pixels <= _MOST_SWAPPED_OUTPUTS and (by_tma or channels <= 32):  # threads move powers of two
+            yield shape
+
+
+def _gathering_shapes(access: Access, rows: int) -> Iterator[Shape]:
+    filters = access.layer.out_channels
+    widths = {min(round_up(ceil_div(filters, ceil_div(filters, most)), 16), 128) for most in (64, 128)}
+    for channels, pixels, (pieces, across) in itertools.product(sorted(widths), (128, 64), ((2, 1), (1, 2), (1, 1))):
+        shape = Shape(rows, pixels, pieces, across, channels, pixels)
+        by_tma = access.tma_residual(shape) if access.layer.residual else access.tma_store(shape)
+        if by_tma and shape.channels < filters + channels and access.loaders(access.tiling(shape)):
             yield shape
 
 
@@ -180,6 +193,7 @@ def _layout(access: Access, tiling: Tiling, loader: str, row_bytes: int, residen
         "resident": resident,
         "flat_reach": tiling.flat_reach,
         "outer_axes": access.outer_axes,
+        "gathers": access.gathers,
     }
     # Only a whole warpgroup can hand its registers over, which swapped tiles alone have a use for.
     for warps in {TMA: (2, 4)[: 1 + access.is_swapped(shape)], ASYNC: (4, 8)}.get(loader, (8, 4)):
@@ -205,9 +219,7 @@ def _specs(access: Access, shape: Shape, flat_reach: int, tiles: int) -> list[Ha
         # Threads can beat TMA only where it would fill in zeros or need mending, or the arithmetic leaves them time.
         if specs and not (access.splits or access.mends) and layer.in_channels % (2 * access.unit_channels) == 0:
             break
-        least = access_of(
-            access.kernel, access.given, access.target, access.needs(shape, loader), Use(access.outer_axes)
-        )
+        least = access_of(access.kernel, access.given, access.target, access.needs(shape, loader), access.use)
         tried = (_layout(least, tiling, loader, size, n, tiles) for size in _row_sizes(access) for n in (1, 2))
         for layout in filter(None, tried):
             configs = [layout.config, *[layout.config._replace(stream_k=True)] * _may_stream_k(layout)]
@@ -225,7 +237,10 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
 
 def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Iterator[HaloChoice]:
     for count in outer_axes_to_try(layer := layer_of(problem)):
-        yield from _candidates(access_of(kernel, layer, target, alignment_of(problem), Use(count)), problem, search)
+        access = access_of(kernel, layer, target, alignment := alignment_of(problem), Use(count))
+        yield from _candidates(access, problem, search)
+        if access.can_gather:
+            yield from _candidates(access_of(kernel, layer, target, alignment, Use(gathers=True)), problem, search)
 
 
 def _candidates(access: Access, problem: Problem, search: Search) -> Iterator[HaloChoice]:

@@ -18,6 +18,7 @@ MMA_SHARED_FACTOR = 2.22  # over the time of moving 128 bytes a cycle through sh
 FEW_WARPS_FACTOR = 0.259  # more, with only one warp to each scheduler
 MMA_STEP_CYCLES = 156.0  # that a consumer loses between two steps, which another consumer can use
 MMA_DRAIN_CYCLES = 140.0  # of a step, which no other consumer uses
+GATHER_CYCLES = 200.0  # the same where it gathers a step's pixels into registers
 SPLIT_CYCLES = 35.1  # of a step, for each accumulator of a thread, where float32 is split
 BUSY_LOADERS_FACTOR = 0.11  # more beside six transposing warps
 PRODUCT_LATENCY = 59.5  # from one wgmma to the next on the same accumulators
@@ -167,7 +168,7 @@ def _lines(layout: Layout) -> float:
     """Of the cache, that threads' loads of one chunk touch."""
     access, tiling, pieces = layout.access, layout.tiling, layout.config.shape.pieces
     if access.along_channels:
-        return pieces * tiling.piece_slots
+        return pieces * tiling.piece_slots / (4 if access.joins_row_taps else 1)
     row_bytes = tiling.input_span[1] * abs(access.layer.input.strides[-1]) * tiling.item_bytes
     return pieces * min(layout.chunk_channels, access.layer.in_channels) * tiling.lines * (row_bytes / 128 + 1)
 
@@ -180,7 +181,7 @@ def thread_cycles(layout: Layout) -> float:
     transforming = access.unit_channels * run * _prologue_cycles(layout)
     if config.loader == REWRITING:
         return (
-            config.shape.pieces * round_up(layout.tasks, 4) * transforming
+            config.shape.pieces * round_up(layout.tasks, ceil_div(layout.tasks, 4)) * transforming
             + RAW_STAGE_CYCLES
             + LOAD_LATENCY * access.mends
         )
@@ -244,7 +245,7 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     alone = depth * max(
         tensor / max(layout.consumer_threads // 128, 1), PRODUCT_LATENCY * operands.products(access.planes)
     )
-    step = MMA_STEP_CYCLES * (access.kernel == "mma")
+    step = MMA_STEP_CYCLES * (access.kernel == "mma") + GATHER_CYCLES * access.gathers
     return busy, alone + steps * (step + SPLIT_CYCLES * layout.thread_accumulators * access.splits)
 
 

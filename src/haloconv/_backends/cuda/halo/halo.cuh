@@ -56,8 +56,7 @@ DEVICE void step(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, 
   MainLoop::begin();
   if constexpr (Config::PLANES == 1) {
     MainLoop::multiply(acc, tiling, filter, halo, tap, !is_first);
-    MainLoop::commit();
-    MainLoop::wait<1>(acc);
+    if constexpr (!Config::GATHERS) MainLoop::commit(), MainLoop::wait<1>(acc);
   } else {
     // Tensor cores truncate their sums. So they make only short ones, which the FMA units add up with rounding.
     Accumulators part;

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from haloconv._backends.cuda.halo.access import ASYNC, REWRITING, TMA, TRANSPOSING, Access
+from haloconv._backends.cuda.halo.access import ASYNC, REWRITING, TMA, TRANSPOSING, Access, Use
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling, reach
 from haloconv._core.caches import cached
 from haloconv._core.problem import ceil_div, round_up
@@ -33,6 +33,11 @@ class HaloConfig(NamedTuple):
     flat_reach: int = 0  # see `Tiling`
     stream_k: bool = False  # whether it can
     outer_axes: int = 0  # see `tiling.cuh`
+    gathers: bool = False  # see `wgmma_loop.cuh`
+
+    @property
+    def use(self) -> Use:
+        return Use(self.outer_axes, gathers=self.gathers)
 
 
 @dataclass(frozen=True)
@@ -170,7 +175,8 @@ class Layout:
 
     @property
     def consumer_need(self) -> int:
-        return self.thread_accumulators * (1 + self.access.splits) + _SPARE_REGISTERS
+        gathered = self.access.gathers * self.config.shape.consumer_pixels * self.chunk_channels // 128
+        return self.thread_accumulators * (1 + self.access.splits) + gathered + _SPARE_REGISTERS
 
     @cached
     def registers(self) -> tuple[int, int]:
@@ -199,6 +205,11 @@ class Layout:
         run, together = self.pixel_run, 128 if self.config.loader == ASYNC else 64
         return 32 if run <= 2 else together // (run * self.access.layer.input.item_bytes)
 
+    @property
+    def loaded_parts(self) -> int:
+        """Of a chunk, where threads load it."""
+        return self.chunk_channels if self.access.pixel_major else self.config.row_bytes // 16
+
     @cached
     def tasks(self) -> int:
         """A loading thread's work for a chunk; when rewriting, for one piece; when transposing, for one unit."""
@@ -209,10 +220,9 @@ class Layout:
             return ceil_div(runs, self.loader_threads - 32)
         if config.loader == REWRITING:
             return ceil_div(runs * config.row_bytes // 16, self.loader_threads - 32)
-        parts = self.chunk_channels if self.access.pixel_major else config.row_bytes // 16
         if config.shape.piece_rows == FLAT and reach(self.access.axes[0]):  # lines take turns
             runs = self.tiling.lines * round_up(runs // self.tiling.lines, self.lane_runs)
-        return ceil_div(round_up(config.shape.pieces * runs, self.lane_runs) * parts, self.loader_threads)
+        return ceil_div(round_up(config.shape.pieces * runs, self.lane_runs) * self.loaded_parts, self.loader_threads)
 
     @property
     def task_loads(self) -> int:

@@ -10,7 +10,7 @@ from haloconv._backends.cuda.common.launch import TensorMap
 from haloconv._backends.cuda.common.source import Config, Setting, wgmma_macros
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec
 from haloconv._backends.cuda.halo import cost, maps
-from haloconv._backends.cuda.halo.access import LOADERS, REGISTERS, TRANSPOSING, Use, access_of
+from haloconv._backends.cuda.halo.access import LOADERS, REGISTERS, TRANSPOSING, access_of
 from haloconv._backends.cuda.halo.grid import Grid
 from haloconv._backends.cuda.halo.layout import HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, launched, phases, planes_of
@@ -72,6 +72,9 @@ def loader_constants(layout: Layout, large: bool) -> dict[str, Setting]:
         "RAW_COLUMNS": tiling.raw_box[1] * transposing,
         "WHOLE_CHUNKS": layer.in_channels % layout.chunk_channels == 0,
         "SUBPIXEL": access.subpixel,
+        "LOADED_PARTS": layout.loaded_parts,
+        "ROW_STEP": layer.input.strides[-1] * access.joins_row_taps,
+        "ROW_LEAD": access.given.axes[-1].pad_before * access.given.in_channels * access.joins_row_taps,
     }
 
 
@@ -86,7 +89,7 @@ def loader_values(layout: Layout, problem: Problem, grid: Grid, large: bool) -> 
         *params.problem_values(seen, large),
         *params.divisors(divisors, large),
         *(grid.tiles, grid.shared_tiles, READY_TOKEN),
-        *(*maps.filter_strides(access), maps.output_row_pixels(problem)),
+        *(*maps.filter_strides(access), maps.output_row_pixels(problem), problem.axes[-1].size * problem.in_channels),
     )
 
 
@@ -97,8 +100,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
 
     @cached
     def layout(self) -> Layout:
-        use = Use(self.config.outer_axes)
-        return Layout(access_of(self.kernel, self.layer, self.target, self.alignment, use), self.config)
+        return Layout(access_of(self.kernel, self.layer, self.target, self.alignment, self.config.use), self.config)
 
     @cached
     def rates(self) -> cost.Rates:
@@ -146,6 +148,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
             "OUTPUT_RUN": access.output_run(shape),
             "FILTER_MAJOR": access.filter_major is not None,
             "TAPS_BACKWARDS": backwards,
+            "GATHERS": access.gathers,
             "SWAPPED": access.is_swapped(shape),
             "PASS_CHANNELS": layout.pass_channels,
             "PASS_IS_ONE_PHASE": access.pass_is_one_phase(shape),

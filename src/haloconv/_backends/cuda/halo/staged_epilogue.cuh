@@ -171,20 +171,19 @@ struct StagedEpilogue {
         steps[i / 2][i % 2] = ScaledSteps::of(params, pass.group, pass.channel + channel_of(i / 2 * 4 + i % 2));
 #pragma unroll
       for (int fragment = 0; fragment < Config::PASS_PIXELS / 64; fragment++) {
-        const int position = 64 * fragment + consumer.thread / 32 * 16;
         auto result = [&](int i, float residual) {
           return steps[i / 4][i % 2].apply(p, acc[first_fragment + fragment][channel / 2 + i], residual);
         };
         if constexpr (STORES_MATRICES) {
-          const u32 row = pass.staged(channel + lane / 16 * 8, position + lane % 16);
+          const u32 row = pass.staged(channel + lane / 16 * 8, 64 * fragment + consumer.thread / 32 * 16 + lane % 16);
           stage_matrices<false>(row, residual_matrices<false>(row), result);
         } else {
           constexpr int APART = Config::CHANNELS_LAST_OUTPUT ? 1 : 2;
-          constexpr int RUN = Config::CHANNELS_LAST_OUTPUT || Config::PIECE_ROWS == 8 ? 2 : 1;
+          constexpr int RUN = Config::CHANNELS_LAST_OUTPUT || Config::PIECE_ROWS == 8 || Config::GATHERS ? 2 : 1;
 #pragma unroll
           for (int i = 0; i < 8; i++) {
             if (i / APART % RUN) continue;
-            stage_run<RUN>(pass.staged(channel_of(i), position + i / 2 % 2 * 8 + lane / 4),
+            stage_run<RUN>(pass.staged(channel_of(i), 64 * fragment + position_of_row(consumer.thread, i / 2 % 2)),
                            [&](int e, float residual) { return result(i + e * APART, residual); });
           }
         }

@@ -40,6 +40,7 @@ struct Tiling {
   i64 tiles, shared_tiles, ready_token;
   i64 filter_bytes, tap_bytes, plane_bytes;  // the strides of the filter as the kernel reads it, packed or in place
   i64 output_row_pixels;                     // with SUBPIXEL, from one row of the whole output to the next
+  i64 row_items;                             // of the input, where a row's taps are channels
 };
 
 #ifdef TWO_HALOS  // `gradient/filter_gradient.cu` has loaders for two arrays, and shows each its own part of the
@@ -188,6 +189,16 @@ DEVICE u32 pixel_major_byte(u32 position, int channel) {
   return position / Config::SLAB_PIXELS * SLAB_BYTES + channel * SLAB_LINE_BYTES +
          position % Config::SLAB_PIXELS * sizeof(Operand);
 }
+
+#ifndef TWO_HALOS
+// Where positions are a wgmma's rows: that of a thread's lower or upper row, of 64. If lanes gather them, the two are
+// adjacent, and the loads of half a warp take each bank once.
+DEVICE int position_of_row(u32 thread, int upper) {
+  const u32 warp = thread / 32, row = thread % 32 / 4;
+  if constexpr (!Config::GATHERS) return warp * 16 + upper * 8 + row;
+  return warp / 2 * 32 + row / 2 % 2 * 16 + warp % 2 * 8 + row / 4 * 4 + row % 2 * 2 + upper;
+}
+#endif
 
 // The last two axes of an image's tensor map: sample and group, or plane and sample where there is depth and one group.
 DEVICE Corner corner_at(int first, int second, int third, int plane, int sample, int group) {

@@ -96,8 +96,32 @@ def outer_axes_to_try(layer: Problem) -> list[int]:
     return counts[-1:] if layer.batch_invariant else counts  # it sets the order of the sum
 
 
+def joins_row_taps(problem: Problem) -> bool:
+    """Whether a window's row counts as one pixel of more channels, as it lies so in both the input and the filter.
+
+    That is for pixels of less than a unit, such as RGB's, which would leave most of each product empty.
+    """
+    x, input, channels = problem.axes[-1], problem.input, problem.in_channels
+    if not (1 < channels < 16 // input.item_bytes and x.taps > 1 and x.dilation == 1 and geometry.keeps_runs(x)):
+        return False
+    is_dense = input.strides[1] == 1 and (input.strides[-1] == channels or input.shape[-1] == 1)
+    has_rows = (problem.weight.strides[1], problem.weight.strides[-1]) == (1, channels)
+    return is_dense and has_rows and problem.groups == 1 and not (problem.prologue or problem.digits)
+
+
+def _with_row_taps_joined(problem: Problem) -> Problem:
+    """The pixels overlap, and those in the padding reach past the row: see `Tasks`."""
+    x, input = problem.axes[-1], problem.input
+    weight, width = geometry.with_rows_as_channels(problem.weight), x.size and x.out_size
+    shape = (input.shape[0], weight.shape[1], *input.shape[2:-1], width)
+    input = replace(input, shape=shape, strides=(*input.strides[:-1], x.stride * problem.in_channels))
+    return replace(problem, axes=(*problem.axes[:-1], Axis(width, 1)), input=input, weight=weight)
+
+
 def launched(problem: Problem) -> Problem:
     """What the kernel sees of a problem or a layer. If subpixel, its images are those of one parity, in four groups."""
+    if joins_row_taps(problem):
+        return _with_row_taps_joined(geometry.as_2d(problem))
     if not geometry.is_subpixel(problem):
         return geometry.as_2d(problem)
 

@@ -115,9 +115,9 @@ using TmaLoader = Pick<Config::PIXEL_MAJOR, SlabLoader, BoxLoader>;
 // between. A thread keeps to one unit of channels, and so to the same operands.
 template <class T>  // a template, so that it is compiled only where it is used
 struct RewritingLoader : BoxLoader {
-  static constexpr int ARRIVALS = greater(Config::LOADER_THREADS - 32, 32), SLOTS_APART = ARRIVALS / ROW_UNITS,
-                       BATCH = 4;
-  static constexpr int TASKS = ceil_div(Config::HALO_ROWS * Config::HALO_COLUMNS, SLOTS_APART);
+  static constexpr int ARRIVALS = greater(Config::LOADER_THREADS - 32, 32), SLOTS_APART = ARRIVALS / ROW_UNITS;
+  static constexpr int TASKS = ceil_div(Config::HALO_ROWS * Config::HALO_COLUMNS, SLOTS_APART),
+                       BATCH = ceil_div(TASKS, ceil_div(TASKS, 4));
 
   u32 worker;
   bool requests;

@@ -2,6 +2,9 @@
 // and the positions as the columns. The filter comes by the TMA.
 //
 // A wgmma has 64 rows, but any multiple of 8 columns. So for filters such as 32 or 96 the two are SWAPPED.
+//
+// So they are where it GATHERS. A wgmma transposes no TF32, but it takes its rows from registers too, and so lanes load
+// a 1x1 filter's NCHW input from a PIXEL_MAJOR stage.
 #include "common/descriptor.cuh"
 #include "halo/tiling.cuh"
 #include "halo/ring.cuh"
@@ -40,7 +43,7 @@ static_assert(!(Config::FILTER_MAJOR && Config::SWAPPED));
 
 struct MainLoop {
   static constexpr int FRAGMENTS = sizeof(Accumulators) / sizeof(float[WGMMA_COLUMNS / 2]);
-  static constexpr bool ASYNCHRONOUS = true;  // `multiply` only starts the products
+  static constexpr bool ASYNCHRONOUS = !Config::GATHERS;  // the products may outlast their step
 
   static DEVICE void begin() { wgmma_fence(); }
   static DEVICE void commit() { wgmma_commit(); }
@@ -52,7 +55,32 @@ struct MainLoop {
       pin_register(acc[i % FRAGMENTS][i / FRAGMENTS]);
   }
 
+  static DEVICE void multiply_gathered(Accumulators& acc, u32 filter, u32 halo) {
+    constexpr int STEPS = DEPTH_BYTES / 32;
+    const int thread = thread_index() % 128;
+    Bits<16> rows[STEPS][FRAGMENTS];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const u32 byte = pixel_major_byte(position_of_row(thread, 0), 4 * half + thread % 4);
+      const u32 first = halo + swizzle<SLAB_LINE_BYTES>(byte);
+#pragma unroll
+      for (int n = 0; n < STEPS * FRAGMENTS; n++) {
+        const Bits<8> pair = load_shared<8>(first + pixel_major_byte(n % FRAGMENTS * 64, n / FRAGMENTS * 8));
+        u32* words = rows[n / FRAGMENTS][n % FRAGMENTS].word + 2 * half;
+        words[0] = pair.word[0], words[1] = pair.word[1];
+      }
+    }
+    fence_async_proxy();  // the TMA is to overwrite what threads have read
+    wgmma_fence();
+#pragma unroll
+    for (int n = 0; n < STEPS * FRAGMENTS; n++)
+      wgmma_from_registers(acc[n % FRAGMENTS], rows[n / FRAGMENTS][n % FRAGMENTS],
+                           descriptor<DEPTH_BYTES>(filter + n / FRAGMENTS * 32, 8 * DEPTH_BYTES));
+    commit(), wait<0>(acc);  // as the products read those registers
+  }
+
   static DEVICE void multiply(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool add) {
+    if constexpr (Config::GATHERS) return multiply_gathered(acc, filter, halo);
 #pragma unroll
     for (int tap = 0; tap < Config::STAGE_TAPS; tap++) {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * Config::ROW_BYTES;
@@ -73,7 +101,8 @@ struct MainLoop {
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++) {
           const u64 rows = Config::SWAPPED ? positions(8 * i) : channels(64 * i);
-          wgmma<Operand, Config::FILTER_MAJOR, Config::PIXEL_MAJOR>(acc[i], rows, columns, add || tap || depth);
+          wgmma<Operand, Config::FILTER_MAJOR, Config::PIXEL_MAJOR && !Config::GATHERS>(acc[i], rows, columns,
+                                                                                        add || tap || depth);
         }
       }
     }

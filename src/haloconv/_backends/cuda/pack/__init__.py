@@ -29,6 +29,7 @@ class Packing:
     subpixel: bool = False  # a 3x3 filter after upsampling, as four 2x2 filters; `filters` and `taps` count those
     tap_places: tuple[int, ...] = ()  # where each tap goes, if not in order
     digits: tuple[Digit, ...] = ()  # in whose order the filters are
+    joins_row_taps: bool = False  # so that `taps` counts rows, and `channels` all of one
 
     @property
     def unit_channels(self) -> int:
@@ -60,7 +61,8 @@ class Packing:
         return f"{kind} [{self.filters}, {self.taps}, {self.channels}]"
 
     def launch(self, layer: Problem) -> Launch:
-        return self._launch(layer.weight, layer.groups)
+        weight = geometry.with_rows_as_channels(layer.weight) if self.joins_row_taps else layer.weight
+        return self._launch(weight, layer.groups)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019 - a packing is a small value
     def _launch(self, weight: Operand, groups: int) -> Launch:
