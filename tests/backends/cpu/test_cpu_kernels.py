@@ -83,7 +83,10 @@ def test_each_instruction_set_compiles_and_calls_no_library(machine):
     before, after = (Steps.of(program, problem.operands) for program in (problem.prologue, problem.epilogue))
     fused = (prologue, True, before), (epilogue, False, Finish("float16", after))
     wide = micro_kernel(Case(channels=16, filters=64, input=LAST).problem, machine)
+    sliding = micro_kernel(with_filters(64, True, sizes=(7, 7), taps=(7, 7), padding=3).problem, machine)
+    assert sliding.slides
     others = *fused, (winograd.pack, wide, 4), (winograd.winograd, wide, 4, False, finish)
+    others += ((multiply, sliding, finish, False, False, True),)
     for routine in (copy, "float16"), (multiply, micro, finish, False), (multiply, grouped, finish, True), *others:
         object_file = compile_routine(machine, *routine)
         assert object_file.startswith(b"\x7fELF")
@@ -263,6 +266,74 @@ def test_what_masks_cannot_express_goes_through_the_halo(changes):
     case = Case(groups=16, channels=1, filters=1, sizes=(3, 70), padding=1, input=LAST, **changes)
     assert not choose(case).tiling.input_in_place
     Cpu().check(case, choose(case), ALL_VALUES)
+
+
+LARGE = Case(groups=48, channels=1, filters=1, sizes=(5, 14), taps=(7, 7), padding=3)
+SLIDING = {  # a change, and whether the main loop stores the output in channels-first and in channels-last
+    "seven_rows": ({"batch": 2, "bias": FIRST, "gain": FIRST, "activation": "relu"}, True, True),
+    "eight_rows": ({"sizes": (3, 24), "taps": (5, 5), "padding": 2}, True, True),
+    "unpadded": ({"sizes": (8, 22), "padding": 0}, True, True),
+    "overhang": ({"sizes": (3, 27)}, False, True),
+    "colliding_planes": ({"groups": 16, "sizes": (32, 32)}, False, True),
+    "odd_filters": ({"groups": 37}, False, False),
+    "fused": ({"sizes": (3, 27), "residual": "output", **FUSED}, False, False),
+    "upsampled": ({"sizes": (3, 7), "upsample": 2, "padding_mode": ("reflect", "circular")}, True, True),
+    "16_bits": ({"mode": "bf16", "bias": FIRST}, True, True),
+    "outer_stride": ({"sizes": (11, 7), "stride": (2, 1)}, True, True),
+    "outer_dilation": ({"sizes": (25, 7), "stride": (2, 1), "dilation": (3, 1)}, True, True),
+    "3d": ({"sizes": (3, 4, 8), "taps": (2, 3, 5), "padding": (1, 1, 2)}, True, True),
+    "lines_in_blocks": ({"sizes": (4, 14), "taps": (19, 19), "padding": 9}, True, True),
+    "line_in_blocks": ({"groups": 16, "sizes": (331,), "taps": (301,), "padding": 0}, False, True),
+}
+
+
+@each_machine
+@each_order
+@pytest.mark.parametrize("name", SLIDING)
+def test_large_depthwise_filters_slide(machine, order, name):
+    changes, *is_direct = SLIDING[name]
+    case = dataclasses.replace(LARGE, input=order, weight=order, **changes)
+    choice = choose(case, machine)
+    micro, sizes = choice.tiling.micro, choice.tiling.geometry.out_size
+    assert micro.slides and choice.tiling.writes_directly == is_direct[order == LAST]
+    assert choice.tiling.stores_transposed == (order == FIRST and is_direct[0])
+    Cpu().check(case, choice, ALL_VALUES)
+    for tile in sizes, (1, 2, 2, micro.rows), (1, 1, 3, micro.rows + 2), (1, 1, 1, 1):
+        check_between_fences(case, choose(case, machine, tile=tuple(map(min, tile, sizes)), tile_filters=32))
+
+
+@each_machine
+@pytest.mark.parametrize("width", [7, 8])
+def test_a_sliding_window_stops_after_any_tap(machine, width):
+    for taps in range(5, 2 * width + 2):
+        case = dataclasses.replace(LARGE, sizes=(6, width + taps - 1), taps=(5, taps), padding=0, input=LAST)
+        choice = choose(case, machine)
+        assert choice.tiling.micro.slides and choice.tiling.micro.rows == width
+        Cpu().check(case, choice, ALL_VALUES)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"taps": (3, 7)}, {"taps": (9, 3)}, {"stride": (1, 2)}, {"dilation": (1, 2)}, {"sizes": (5, 10)}]
+)
+def test_where_a_window_does_not_slide(changes):
+    case = dataclasses.replace(LARGE, input=LAST, **changes)
+    assert not choose(case).tiling.micro.slides
+    Cpu().check(case, choose(case), ALL_VALUES)
+
+
+@each_order
+def test_sliding_changes_no_bit(order):
+    case = dataclasses.replace(LARGE, batch=2, sizes=(9, 28), input=order, bias=FIRST, activation="silu")
+    arrays = {name: placed.array for name, placed in case.arrays("floats").items()}
+    target = Target(HOST, cores=1)
+    fixed = dataclasses.replace(micro_kernel(case.problem, HOST), rows=6, slides=False)
+    results = set()
+    for problem in case.problem, case.problem.with_batch(1):
+        for choice in *cpu.candidates("tiled", problem, target, Search()), best_with(fixed, problem, target):
+            arrays["output"][...] = np.nan
+            run(choice, **arrays)
+            results.add(arrays["output"][0].tobytes())
+    assert len(results) == 1
 
 
 @each_machine

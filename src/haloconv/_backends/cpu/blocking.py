@@ -12,6 +12,9 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 
 _FEWEST_LANES = 4
 _MANY_TAPS = 25
+_SLIDING_TAPS = 5  # along a line; with fewer, filling the window takes most of the loads that it saves
+_SLIDING_ROWS = (8, 7)  # more, with their window, overflow the registers; fewer would wait on their own sums
+_MOST_OVERHANG = 0.04  # of a line; more junk can take longer than sliding saves
 _TURNING_TERMS = 128  # shorter sums never repay the transposing of both images
 _MOST_BLOCK_TERMS = 288  # longer sums round worse; shorter ones would fit the L1 cache, but lose more at their ends
 _BLOCK_CHANNELS = 256
@@ -33,6 +36,7 @@ class MicroKernel:
     vectors: int
     lanes: int
     group_size: int  # 1, but for small groups that count as depthwise, as a vector holds several of them
+    slides: bool = False  # rows are neighbours on a line, and a pixel stays in a register for all its taps along that
 
     @property
     def columns(self) -> int:
@@ -73,6 +77,15 @@ def _filter_is_image(problem: Problem) -> bool:
     return problem.taps > _MANY_TAPS and problem.axes[-1].taps > 2 * problem.axes[-1].out_size
 
 
+def _sliding_rows(problem: Problem) -> int | None:
+    """Of a depthwise layer's register tile, if sliding along the last axis pays, and hides the copy that it needs."""
+    axis = problem.axes[-1]
+    rows = min(_SLIDING_ROWS, key=lambda rows: round_up(axis.out_size, rows))
+    is_large = problem.taps >= _MANY_TAPS and axis.taps >= _SLIDING_TAPS
+    fits = round_up(axis.out_size, rows) <= axis.out_size * (1 + _MOST_OVERHANG)
+    return rows if is_large and fits and axis.stride == axis.dilation == 1 else None
+
+
 def along_filters_tile(machine: Machine) -> tuple[int, int]:
     """Rows and vectors. SSE has no FMA, so products need registers too."""
     return (6, 4) if machine.registers == 32 else (4, 2) if machine.lanes == 4 else (6, 2)
@@ -99,6 +112,9 @@ def micro_kernel(problem: Problem, machine: Machine, turned: bool = False) -> Mi
     along_filters ^= turned
     while along_filters and lanes > max(filters, _FEWEST_LANES):
         lanes //= 2
+    if depthwise and along_filters and not shares_vectors and (rows := _sliding_rows(problem)):
+        vectors = machine.registers // (2 * max(_SLIDING_ROWS))  # each has its sums and its window
+        return MicroKernel(True, True, rows, vectors, lanes, 1, slides=True)
     if depthwise and not along_filters:
         rows, vectors = 1, 8  # filters share no input
     elif along_filters and filters <= lanes:

@@ -218,7 +218,8 @@ class Tiled(Choice):
     @cached
     def multiply_cycles(self) -> float:
         tiling, micro = self.tiling, self.tiling.micro
-        lines, columns = (math.prod(tiling.tile[:-1]), tiling.tile[-1]) if tiling.by_lines else (1, tiling.columns)
+        lines, positions = (math.prod(tiling.tile[:-1]), tiling.tile[-1]) if tiling.by_lines else (1, tiling.positions)
+        rows, columns = (positions, tiling.columns) if micro.along_filters else (tiling.rows, positions)
         strips, last_vectors = divmod(ceil_div(columns, micro.lanes), micro.vectors)
         spills = tiling.strip_bytes > self.target.machine.l1_bytes
 
@@ -226,7 +227,7 @@ class Tiled(Choice):
             term = _term_cycles(micro.rows, vectors) + _L2_LOAD_CYCLES * vectors * spills
             return tiling.block.terms * term + micro.rows * vectors + _ROW_CYCLES if vectors else 0
 
-        return lines * ceil_div(tiling.rows, micro.rows) * (strips * strip(micro.vectors) + strip(last_vectors))
+        return lines * ceil_div(rows, micro.rows) * (strips * strip(micro.vectors) + strip(last_vectors))
 
     def _filled(self) -> float:
         """The mean task's share of a full one's arithmetic. A part of a vector of positions costs a whole one."""
@@ -249,8 +250,9 @@ class Tiled(Choice):
     def explain(self) -> dict[str, str]:
         tiling, micro, box = self.tiling, self.tiling.micro, self.tiling.box_text
         rows, lanes = ("positions", "filters") if micro.along_filters else ("filters", "positions")
+        kind = ", depthwise" * micro.depthwise + ", with a sliding window" * micro.slides
         return {
             "tile": f"{box} positions by {tiling.tile_filters} filters, {tiling.block.terms} terms at a time",
-            "vectors": f"{micro.rows} {rows} by {micro.columns} {lanes} in registers{', depthwise' * micro.depthwise}",
+            "vectors": f"{micro.rows} {rows} by {micro.columns} {lanes} in registers{kind}",
             "split": self._split(),
         }

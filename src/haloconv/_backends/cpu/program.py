@@ -173,7 +173,8 @@ def _schedule(problem: Problem, tiling: Tiling, parts: _Parts, loop: int, direct
 def build_tiled(choice: Tiled) -> Program:
     tiling, direct = choice.tiling, choice.tiling.writes_directly
     parts = _Parts(choice.target.machine, tiling.micro.lanes)
-    loop = parts.routine(multiply, tiling.micro, _finish(choice.problem) if direct else None, tiling.masks_taps)
+    finish = _finish(choice.problem) if direct else None
+    loop = parts.routine(multiply, tiling.micro, finish, tiling.masks_taps, False, tiling.stores_transposed)
     schedule = _schedule(choice.problem, tiling, parts, loop, direct)
     return Program(choice, parts.routine(tiled, tiling.micro), records.pack(schedule), parts)
 

@@ -23,6 +23,7 @@ _TILE_POSITIONS = (1024, 512, 256, 128, 64, 16, 4, 1)  # the smallest are for ha
 _IN_PLACE_POSITIONS = 4096
 _TILE_FILTERS = (512, 256, 128, 64, 32, 16)
 _USUAL_FILTERS = 128
+_MOST_SLIDING_FILTERS = 64  # with more, a window's pixels lie so far apart that they crowd a few of the L1 cache's sets
 _TASKS_A_CORE = 2  # with fewer, smaller tiles may keep the threads busier
 _TURNING_SHARE, _TURNING_SECONDS = 0.09, 1e-3  # the other axis of vectors must save either, to be worth its compiles
 _SLOW_COPY_SHARE = 0.04  # of the main loop's time
@@ -38,7 +39,8 @@ def _tile(geometry: Geometry[int], micro: MicroKernel, positions: int, most_widt
     """A box of about so many positions, filled from the innermost axis."""
     *outer_sizes, out_width = geometry.out_size
     if math.prod(geometry.taps[:-1]) > 1:
-        width = even_part(out_width, min(positions, most_width))
+        whole_windows = min(positions, micro.rows) if micro.slides else 1
+        width = min(out_width, even_part(out_width, min(positions, most_width), whole_windows))
     else:
         whole_strips = micro.rows if micro.along_filters else micro.columns
         width = min(out_width, even_part(out_width, positions, min(positions, whole_strips)))
@@ -92,7 +94,8 @@ def _space(problem: Problem, machine: Machine, micro: MicroKernel) -> _Space:
     filters = micro.filters_of(geometry)
     multiple = (micro.lanes if micro.depthwise else micro.columns) if micro.along_filters else micro.rows
     most = round_up(filters, micro.lanes if micro.along_filters else 1)
-    budget = machine.l2_bytes * (2 if micro.depthwise else 6) // 8  # depthwise arrays stream through the same L2
+    # Depthwise arrays stream through the same L2. A large filter's border needs more room, or it is most of the halo.
+    budget = machine.l2_bytes * (4 if micro.slides else 2 if micro.depthwise else 6) // 8
     is_ready = _input_is_ready(problem, micro) and not _copy_pays(geometry, micro, block)
     may_stack = not (problem.prologue or problem.upsamples) and problem.input.strides[1] != 1
     ways = in_place, is_ready, None if problem.residual else problem.output.item_bytes, may_stack
@@ -104,7 +107,8 @@ def _space(problem: Problem, machine: Machine, micro: MicroKernel) -> _Space:
     if is_ready and not micro.along_filters:
         limits.insert(0, (_IN_PLACE_POSITIONS, _IN_PLACE_POSITIONS))
     tiles = dict.fromkeys(_tile(geometry, micro, *limit) for limit in limits)
-    counts = dict.fromkeys(min(most, even_part(filters, limit, multiple)) for limit in _TILE_FILTERS)
+    ranges = (limit for limit in _TILE_FILTERS if limit <= _MOST_SLIDING_FILTERS or not micro.slides)
+    counts = dict.fromkeys(min(most, even_part(filters, limit, multiple)) for limit in ranges)
     return _Space(functools.partial(Tiling, geometry, micro, block, *ways), [*counts], [*tiles], may_unfold, budget)
 
 

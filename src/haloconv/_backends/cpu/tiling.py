@@ -20,6 +20,7 @@ from haloconv._core.problem import ceil_div, round_up
 
 LINE_BYTES = 64
 STACK_BYTES = 2048  # so little scratch lies on the thread's stack, which saves a small call an allocation
+_L1_WAY_BYTES = 4096  # lines so far apart share a set, and evict each other before they are written whole
 _SHORT_PIECE_TERMS = 4  # with a line for each of 64 filters, they fill half of an L1 cache
 
 
@@ -80,6 +81,9 @@ class Tiling:
     between the rows are junk, which is computed and never stored. Where rows are wide enough, the main loop takes them
     one by one instead, and so can write the output itself. Where they are short, a copy of them for each tap leaves
     no junk (`unfolds`), and the tile is one long line. A halo with a `stacked_axis` has the left column's order.
+
+    A sliding window takes rows one by one too. Its last register tile may overhang them, so the halo and the sums have
+    room for that junk.
     """
 
     geometry: Geometry[int]
@@ -114,10 +118,15 @@ class Tiling:
     def filter_ranges(self) -> int:
         return self.groups * ceil_div(self.filters, self.tile_filters)
 
+    @property
+    def _computed(self) -> tuple[int, ...]:
+        """The tile, and the junk after each line where a sliding window overhangs it."""
+        return (*self.tile[:-1], round_up(self.tile[-1], self.micro.rows)) if self.micro.slides else self.tile
+
     @cached
     def halo(self) -> tuple[HaloAxis, ...]:
         geometry, any_pitch = self.geometry, itertools.repeat(self.micro.along_filters)
-        *outer, last = map(HaloAxis.of, self.tile, self.block.taps, geometry.stride, geometry.dilation, any_pitch)
+        *outer, last = map(HaloAxis.of, self._computed, self.block.taps, geometry.stride, geometry.dilation, any_pitch)
         return *outer, HaloAxis(self.block.taps[-1], self.tile[-1], 0, last.stride) if self.unfolds else last
 
     @cached
@@ -127,12 +136,21 @@ class Tiling:
         is_whole = width == self.halo[-1].length == self.geometry.out_size[-1] and row_step == width * step
         return is_whole and not self.micro.along_filters and math.prod(outer) == 1 < rows
 
+    @property
+    def stores_transposed(self) -> bool:
+        """Whether the main loop transposes a sliding window's sums in its registers, for channels-first output."""
+        geometry, micro = self.geometry, self.micro
+        is_whole = self.filters % micro.lanes == geometry.out_size[-1] % micro.rows == self.tile[-1] % micro.rows == 0
+        planes_collide = geometry.output_channel_step % _L1_WAY_BYTES == 0
+        return micro.slides and is_whole and not planes_collide and geometry.output_step[-1] == self.direct_item_bytes
+
     @cached
     def writes_directly(self) -> bool:
         """Whether the main loop stores whole vectors to the output, with no junk among its positions."""
         geometry, lanes = self.geometry, self.micro.lanes
         if self.micro.along_filters:
-            return geometry.output_channel_step == self.direct_item_bytes and self.filters % lanes == 0
+            has_vectors = geometry.output_channel_step == self.direct_item_bytes and self.filters % lanes == 0
+            return has_vectors or self.stores_transposed
         width = math.prod(self.tile) if self.joins_rows else self.tile[-1]
         # Each line then ends on a whole vector, and must have enough of them to hide the FMA's latency.
         suits_lines = (
@@ -150,12 +168,15 @@ class Tiling:
     @property
     def by_lines(self) -> bool:
         """Whether the main loop takes one line of the tile at a time."""
-        return self.writes_directly and not (self.micro.along_filters or self.joins_rows)
+        return self.micro.slides or (self.writes_directly and not (self.micro.along_filters or self.joins_rows))
 
     @property
     def line_step(self) -> tuple[int, ...]:
-        """From one line's input to the next one's."""
-        return self._input_steps if self.input_in_place else self.halo_step
+        """Along each axis, from one position's input to the next one's."""
+        if self.input_in_place:
+            return self._input_steps
+        parts = zip(self.geometry.stride, self.halo, self.halo_step, strict=True)
+        return tuple(stride // axis.stride * step for stride, axis, step in parts)
 
     @property
     def _input_steps(self) -> tuple[int, ...]:
@@ -164,7 +185,7 @@ class Tiling:
     @property
     def least_extent(self) -> tuple[int, ...]:
         """Of a last tile, which starts early if need be, and so does some outputs again."""
-        if not self.writes_directly:
+        if self.micro.slides or not self.writes_directly:
             return (1,) * AXES
         if self.joins_rows:
             return (*[1] * (AXES - 2), ceil_div(self.micro.lanes, self.tile[-1]), 1)
@@ -176,7 +197,7 @@ class Tiling:
     def input_in_place(self) -> bool:
         """Whether the main loop reads the caller's input, with no halo."""
         geometry = self.geometry
-        if not (self.input_is_ready and self.writes_directly):
+        if self.micro.slides or not (self.input_is_ready and self.writes_directly):
             return False
         if self.micro.along_filters:
             return not self.micro.depthwise or geometry.input_channel_step == FLOAT_BYTES
@@ -241,9 +262,11 @@ class Tiling:
     @cached
     def position_step(self) -> tuple[int, ...]:
         """In positions, junk included."""
+        if self.micro.along_filters:
+            return _dense_steps(self._computed, 1)
         if self.by_lines:
             return _dense_steps([*self.tile[:-1], round_up(self.tile[-1], self.micro.lanes)], 1)
-        return _dense_steps(self.tile if self.micro.along_filters else [axis.length for axis in self.halo], 1)
+        return _dense_steps([axis.length for axis in self.halo], 1)
 
     @cached
     def positions(self) -> int:
@@ -316,7 +339,8 @@ class Tiling:
         """Whether the epilogue needs them as [filter][position], in a second area, to store whole vectors."""
         geometry = self.geometry
         step = next(filter(None, reversed(geometry.output_step)), 0)
-        return self.micro.along_filters and abs(geometry.output_channel_step) > abs(step) > 0
+        is_across = self.micro.along_filters and abs(geometry.output_channel_step) > abs(step) > 0
+        return is_across and not self.stores_transposed
 
     @property
     def transposed_row_step(self) -> int:
@@ -358,10 +382,7 @@ class Tiling:
     def row_offsets(self) -> list[int]:
         """For each row, where its operand starts: a position's in the halo, or a filter's in the panel."""
         if self.micro.along_filters:
-            if self.input_in_place:
-                return self._position_offsets(self._input_steps)
-            parts = zip(self.geometry.stride, self.halo, self.halo_step, strict=True)
-            return self._position_offsets([stride // axis.stride * step for stride, axis, step in parts])
+            return self._position_offsets(self.line_step)
         step = self.geometry.weight_filter_step if self.filter_in_place else self.block.terms * FLOAT_BYTES
         return [filter * step for filter in range(self.tile_filters)]
 

@@ -202,6 +202,19 @@ class Code:
         self.builder.branch(head)
         self.builder.position_at_end(done)
 
+    @contextmanager
+    def section(self) -> Iterator[Callable[[Int], None]]:
+        """Gives a function that leaves the body, from within any loops, where a condition holds."""
+        done = self.builder.append_basic_block()
+
+        def leave_if(condition: Int) -> None:
+            with self.when(condition):
+                self.builder.branch(done)
+
+        yield leave_if
+        self.builder.branch(done)
+        self.builder.position_at_end(done)
+
     def when(self, condition: Int) -> Any:
         return self.builder.if_then(condition.value)
 
@@ -222,6 +235,21 @@ class Code:
 
     def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         return self.builder.shuffle_vector(first, second, ir.Constant(vector(I32, len(lanes)), list(lanes)))
+
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """Swaps the off-diagonal quarters of the square, then those of each quarter, and so on.
+
+        Longer rows hold several squares side by side, and each is transposed where it lies.
+        """
+        lanes, rows, half = rows[0].type.count, list(rows), len(rows) // 2
+        while half:
+            upper_lanes = [lanes + lane - half if lane & half else lane for lane in range(lanes)]
+            lower_lanes = [lane + half for lane in upper_lanes]
+            for i in (i for i in range(len(rows)) if not i & half):
+                pair = rows[i], rows[i + half]
+                rows[i], rows[i + half] = self.shuffle(*pair, upper_lanes), self.shuffle(*pair, lower_lanes)
+            half //= 2
+        return rows
 
     def splat(self, scalar: Value, lanes: int) -> Value:
         single = self.builder.insert_element(ir.Constant(vector(scalar.type, 1), None), scalar, I32(0))

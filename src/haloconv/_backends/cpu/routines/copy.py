@@ -6,7 +6,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from haloconv._backends.cpu.records import FLOAT_BYTES
-from haloconv._backends.cpu.routines.code import I32, Code, Int, Value, vector
+from haloconv._backends.cpu.routines.code import I32, Code, Int, vector
 from haloconv._backends.cpu.routines.numerics import Floats, load, stored_type, widen
 from haloconv._core.problem import ITEM_BYTES, DType
 
@@ -14,20 +14,6 @@ _ROWS_AHEAD = 4  # rows lie too far apart for the processor to foresee
 _SQUARES_AHEAD = 2  # and so do the columns of a transposing copy
 _GATHERED_LANES = 4  # more need as many registers for their addresses
 _WIDEST_TRANSPOSE = 8  # a square of 16 fills the registers, and few blocks of channels have room for it
-
-
-def _transpose(code: Code, rows: list[Value]) -> list[Value]:
-    """Swaps the off-diagonal quarters of the square, then those of each quarter, and so on."""
-    size, rows = len(rows), list(rows)
-    half = size // 2
-    while half:
-        upper_lanes = [size + lane - half if lane & half else lane for lane in range(size)]
-        lower_lanes = [lane + half for lane in upper_lanes]
-        for i in (i for i in range(size) if not i & half):
-            pair = rows[i], rows[i + half]
-            rows[i], rows[i + half] = code.shuffle(*pair, upper_lanes), code.shuffle(*pair, lower_lanes)
-        half //= 2
-    return rows
 
 
 def copy(code: Code, dtype: DType) -> None:
@@ -93,7 +79,7 @@ def copy(code: Code, dtype: DType) -> None:
             corner = source + row * item_bytes + column * column_step
             for i in range(width):
                 corner.prefetch(column_step * (_SQUARES_AHEAD * width + i))
-            square = _transpose(code, [load(corner, dtype, width, column_step * i).value for i in range(width)])
+            square = code.transpose([load(corner, dtype, width, column_step * i).value for i in range(width)])
             for i, values in enumerate(square):
                 (to + row * to_row_step + column * FLOAT_BYTES).store(values, to_row_step * i)
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from haloconv._backends.cpu.blocking import MicroKernel
-from haloconv._backends.cpu.records import FLOAT_BYTES, WORD_BYTES, Schedule
-from haloconv._backends.cpu.routines.code import I64, Code, Int, Variable
+from haloconv._backends.cpu.records import FLOAT_BYTES, WORD_BYTES, Geometry, Schedule
+from haloconv._backends.cpu.routines.code import I64, Code, Int, Value, Variable
 from haloconv._backends.cpu.routines.common import read_job
 from haloconv._backends.cpu.routines.epilogue import Finish
 from haloconv._backends.cpu.routines.numerics import Floats, broadcast, load
@@ -19,6 +19,7 @@ from haloconv._backends.cpu.tiling import LINE_BYTES
 from haloconv._core.problem import ITEM_BYTES
 
 _UNROLL = 4  # terms for each turn of the loop: its counting would otherwise take issue slots from the FMAs
+_SQUARE = 4  # of a transposing store; shuffles within 128 bits are cheap everywhere
 
 
 class _Rows(NamedTuple):
@@ -88,6 +89,42 @@ class _Products:
             for total, left, right in zip(row_totals, own, shared, strict=True):
                 total.set(left.multiply_add(right, Floats(self.code, total.get())).value)
 
+    def slide(self, terms: Int) -> None:
+        """Takes a line of taps at a time. Each tap loads one pixel, in place of the one that no row needs again.
+
+            tap 0:  rows 0 1 2 read registers a b c
+            tap 1:                            b c a     after a load of a
+            tap 2:                            c a b     after a load of b
+
+        So the loop is unrolled once for each row, and leaves after any tap. Each sum has its terms in `add`'s order.
+        """
+        code, schedule, size, lanes = self.code, self.schedule, self.rows.size, self.micro.lanes
+        taps, term_bytes = schedule.block_taps[-1].min(terms), self.micro.columns * FLOAT_BYTES
+        window = [[Variable(code, Floats.zeros(code, lanes).value) for _ in self.offsets] for _ in range(size)]
+        next_pixel = Variable(code, I64(0))
+
+        def load_pixel(registers: list[Variable]) -> None:
+            pixel = Int(code, next_pixel.get())
+            for register, offset in zip(registers, self.offsets, strict=True):
+                register.set(load(pixel, "float32", lanes, offset).value)
+            next_pixel.set((pixel + schedule.halo_pixel_step).value)
+
+        def add_tap(term: Int, turned: list[list[Variable]]) -> None:
+            shared = [load(base, "float32", lanes, term * term_bytes) for base in self.shared_bases]
+            load_pixel(turned[-1])
+            for row_totals, registers in zip(self.totals, turned, strict=True):
+                for total, pixel, weights in zip(row_totals, registers, shared, strict=True):
+                    total.set(Floats(code, pixel.get()).multiply_add(weights, Floats(code, total.get())).value)
+
+        with code.loop(0, terms, taps) as first_term, code.section() as leave_if:
+            next_pixel.set((self.own_bases[0] + schedule.term_offsets.word(first_term)).value)
+            for registers in window[:-1]:
+                load_pixel(registers)
+            with code.loop(0, taps, size) as tap:
+                for i in range(size):
+                    add_tap(first_term + tap + i, window[i:] + window[:i])
+                    leave_if(taps - tap <= i + 1)
+
     def add(self, terms: Int, masks_taps: bool, ahead: Int | None) -> None:
         """Small groups go through their taps once for each channel. A quarter of a panel is fetched from `ahead`."""
         code, size = self.code, self.micro.group_size
@@ -112,7 +149,27 @@ class _Products:
                 self._add_term(term, count * channel, channel)
 
 
-def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: bool, streams: bool = False) -> None:
+def _store_transposed(to: Int, filter_step: Int, item_bytes: int, positions: list[Value]) -> None:
+    """Each position has a vector of filters. The last square overlaps the one before it, rather than overhang."""
+    code, lanes = to.code, positions[0].type.count
+    starts = [min(start, len(positions) - _SQUARE) for start in range(0, len(positions), _SQUARE)]
+    squares = [code.transpose(positions[start : start + _SQUARE]) for start in starts]
+    for filter in range(lanes):
+        first_lane = filter - filter % _SQUARE
+        for start, square in zip(starts, squares, strict=True):
+            pieces = square[filter % _SQUARE]
+            piece = code.shuffle(pieces, pieces, range(first_lane, first_lane + _SQUARE))
+            (to + filter_step * filter).store(piece, start * item_bytes)
+
+
+def multiply(
+    code: Code,
+    micro: MicroKernel,
+    finish: Finish | None,
+    masks_taps: bool,
+    streams: bool = False,
+    transposes: bool = False,
+) -> None:
     """routine(job, halo, panel, sums, operands, output, rows, columns, terms, block_index)
 
     Sums one block of terms from zero, then adds that to the earlier blocks' sums, which keeps rounding errors small.
@@ -120,13 +177,34 @@ def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: 
 
     With `finish`, and an `output` that is not 0, results go there from the registers. Then the last vector of positions
     overlaps the one before it, rather than overhang. With `masks_taps`, a row reads zeros for the terms whose bits
-    its mask lacks. With `streams`, a later call's panel follows this one in memory, and is fetched meanwhile.
+    its mask lacks. With `streams`, a later call's panel follows this one in memory, and is fetched meanwhile. With
+    `transposes`, the output has a register tile's rows side by side, and not its lanes.
     """
     job_address, halo, panel, sums, operands, output, *sizes = code.arguments(10)
     rows, columns, terms, block_index = sizes
     job = read_job(job_address)
     schedule: Schedule[Int] = code.read(Schedule, job.schedule)
-    lanes = micro.lanes
+    lanes, filter_step = micro.lanes, code.read(Geometry, job.geometry).output_channel_step
+
+    def store(finish: Finish, products: _Products, output_offsets: Int, starts: list[Int]) -> None:
+        item_bytes = ITEM_BYTES[finish.dtype]
+
+        def results(m: int, v: int) -> Value:
+            filter = operands + (starts[v] if micro.along_filters else products.rows.number(m)) * FLOAT_BYTES
+            return finish(Floats(code, products.totals[m][v].get()), micro.along_filters, filter, job, schedule)
+
+        if transposes:
+            for v, start in enumerate(starts):
+                to = output + output_offsets.word(0) + start * filter_step
+                _store_transposed(to, filter_step, item_bytes, [results(m, v) for m in range(micro.rows)])
+            return
+        with code.section() as leave_if:
+            for m in range(micro.rows):
+                if micro.slides:  # its rows from the end on are junk, and no repeats
+                    leave_if(products.rows.first + m >= rows)
+                to = output + output_offsets.word(m)
+                for v, start in enumerate(starts):
+                    to.store(results(m, v), start * item_bytes)
 
     def register_tile(row: Int, column: Int, vectors: int) -> None:
         each_row = _Rows(row, micro.rows, rows)
@@ -153,7 +231,10 @@ def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: 
                         output.prefetch(output_offsets.word(m) + start * ITEM_BYTES[finish.dtype])
 
         ahead = panel + terms * (micro.columns * FLOAT_BYTES) + row // micro.rows * terms * micro.columns
-        products.add(terms, masks_taps, ahead if streams else None)
+        if micro.slides:
+            products.slide(terms)
+        else:
+            products.add(terms, masks_taps, ahead if streams else None)
 
         with code.when(block_index > 0):
             for total, address, offset in cells():
@@ -163,12 +244,7 @@ def multiply(code: Code, micro: MicroKernel, finish: Finish | None, masks_taps: 
                 address.store(total.get(), offset)
         if finish:
             with code.when(output.differs(0)):
-                for m, row_totals in enumerate(products.totals):
-                    to = output + output_offsets.word(m)
-                    for start, total in zip(starts, row_totals, strict=True):
-                        filter = operands + (start if micro.along_filters else each_row.number(m)) * FLOAT_BYTES
-                        results = finish(Floats(code, total.get()), micro.along_filters, filter, job, schedule)
-                        to.store(results, start * ITEM_BYTES[finish.dtype])
+                store(finish, products, output_offsets, starts)
 
     def strip_columns(column: Int) -> Int:
         """A narrow strip would wait on its own sums, so the last two share evenly, unless a panel fixes them."""

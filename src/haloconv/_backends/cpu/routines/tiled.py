@@ -206,10 +206,11 @@ class Worker:
                 schedule.input_in_place.differs(0).choose(in_input, self.halo),
                 in_place.choose(weights, own_panel),
             )
+            position_bytes = schedule.sums_row_step if self.micro.slides else FLOAT_BYTES
             with code.loops([by_lines.choose(size, 1) for size in extent[:-1]]) as line:
                 schedule.multiply.call(
                     *(self.job_address, halo + dot(line, schedule.line_step[:-1]), panel),
-                    *(self.sums + dot(line, schedule.position_step[:-1]) * FLOAT_BYTES, self.operands),
+                    *(self.sums + dot(line, schedule.position_step[:-1]) * position_bytes, self.operands),
                     is_last.choose(output + dot(line, geometry.output_step[:-1]), 0),
                     *(*shape, channels * _product(taps) * geometry.multiplies, block_index),
                 )
