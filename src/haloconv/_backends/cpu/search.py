@@ -12,7 +12,7 @@ from haloconv._backends.cpu.blocking import Block, MicroKernel, even_part, micro
 from haloconv._backends.cpu.choices import Tiled, least_turned_cycles
 from haloconv._backends.cpu.machine import Machine, Target
 from haloconv._backends.cpu.records import FLOAT_BYTES, Geometry, geometry_of
-from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling
+from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling, copy_changes_input
 from haloconv._core.problem import Problem, round_up
 
 _HALO_WIDTH = 128  # wider tiles are too flat: most of their halo is border
@@ -63,7 +63,7 @@ def _copy_pays(geometry: Geometry[int], micro: MicroKernel, block: Block) -> boo
 
 
 def _input_is_ready(problem: Problem, micro: MicroKernel) -> bool:
-    if problem.input.dtype != "float32" or problem.prologue or problem.upsamples:
+    if copy_changes_input(problem):
         return False
     if all(axis.pad_before == 0 >= axis.pad_after for axis in problem.axes):
         return True

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from haloconv._backends.cpu.blocking import Block, MicroKernel, TermRun, term_run
 from haloconv._backends.cpu.records import AXES, FLOAT_BYTES, WORD_BYTES, Geometry
 from haloconv._core.caches import cached
-from haloconv._core.problem import ceil_div, round_up
+from haloconv._core.problem import Problem, ceil_div, round_up
 
 LINE_BYTES = 64
 STACK_BYTES = 2048  # so little scratch lies on the thread's stack, which saves a small call an allocation
@@ -27,6 +27,11 @@ _SHORT_PIECE_TERMS = 4  # with a line for each of 64 filters, they fill half of 
 def odd_lines(nbytes: int) -> int:
     """Rows that lie an odd number of cache lines apart spread over all of a cache's sets."""
     return (ceil_div(nbytes, LINE_BYTES) | 1) * LINE_BYTES
+
+
+def copy_changes_input(problem: Problem) -> bool:
+    """Whether the halo's pixels, padding aside, differ from the caller's, which then cannot be read in place."""
+    return problem.input.dtype != "float32" or bool(problem.prologue) or problem.upsamples
 
 
 def _dense_steps(sizes: Sequence[int], innermost: int) -> tuple[int, ...]:

@@ -22,7 +22,7 @@ from haloconv._backends.cpu.choices import Choice
 from haloconv._backends.cpu.gradients import InputAsFilter
 from haloconv._backends.cpu.machine import Machine, Target
 from haloconv._backends.cpu.records import FLOAT_BYTES, WORD_BYTES, Geometry, geometry_of
-from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling, odd_lines
+from haloconv._backends.cpu.tiling import LINE_BYTES, Tiling, copy_changes_input, odd_lines
 from haloconv._core.caches import cached
 from haloconv._core.folding import digits_of
 from haloconv._core.problem import Problem, ceil_div, round_up
@@ -187,10 +187,9 @@ class Winograd(Choice):
     def input_in_place(self) -> bool:
         """Whether the transform reads the caller's pixels. Large patches need the halo, to find faint windows."""
         problem, tiling, geometry = self.problem, self.layout.tiling, self.layout.tiling.geometry
-        is_ready = problem.input.dtype == "float32" and not (problem.prologue or problem.upsamples)
         has_vectors = geometry.input_channel_step == FLOAT_BYTES and geometry.channels % tiling.micro.lanes == 0
         is_plain = problem.taps == TAPS and all(axis.mode == "zeros" for axis in problem.axes)
-        return is_ready and has_vectors and is_plain and self.layout.side == 2
+        return has_vectors and is_plain and self.layout.side == 2 and not copy_changes_input(problem)
 
     @property
     def writes_directly(self) -> bool:
