@@ -159,7 +159,6 @@ def _schedule(problem: Problem, tiling: Tiling, parts: _Parts, loop: int, direct
         line_step=tiling.line_step,
         sums_row_step=tiling.sums_row_step,
         panel_offset=tiling.panel_offset,
-        keeps_panels=tiling.keeps_panels,
         panel_step=tiling.panel_bytes * tiling.keeps_panels,
         operands_offset=tiling.operands_offset,
         operand_step=tiling.operand_step,

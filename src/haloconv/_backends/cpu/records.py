@@ -175,8 +175,7 @@ class Schedule(Generic[T]):
     line_step: tuple[T, ...]
     sums_row_step: T
     panel_offset: T
-    keeps_panels: T
-    panel_step: T  # from one block to the next
+    panel_step: T  # from one block to the next; 0 unless a thread keeps its panels from task to task
     operands_offset: T
     operand_step: T
     sums_offset: T

@@ -167,7 +167,7 @@ class Worker:
                 to_rows = (panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
                 schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
 
-    def reduce(self, task: Task, has_panels: Int) -> None:
+    def reduce(self, task: Task, needs_panels: Int) -> None:
         """Fills the sums block by block, or with the last block the output."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
         (_, _, filter, filters, position, extent), output = task, self.output_of(task)
@@ -199,7 +199,7 @@ class Worker:
             weights = self.job.weight + first_weight + dot(first, (geometry.weight_channel_step, *geometry.weight_step))
             block_index = Int(code, blocks_done.get())
             own_panel = self.panel + block_index * schedule.panel_step
-            with code.when(schedule.filter_in_place.equals(0) & has_panels.equals(0)):
+            with code.when(schedule.filter_in_place.equals(0) & needs_panels):
                 self.load_panel(own_panel, weights, filters, channels, taps)
             is_last = functools.reduce(operator.and_, map(operator.ge, map(operator.add, first, block), sizes))
             halo, panel = (
@@ -264,10 +264,10 @@ def tiled(code: Code, micro: MicroKernel) -> None:
     (job_address,) = code.arguments(1)
     worker = Worker(code, micro, job_address)
     worker.clear_scratch()
-    last_range, keeps_panels = Variable(code, I64(-1)), worker.schedule.keeps_panels
+    last_range, drops_panels = Variable(code, I64(-1)), worker.schedule.panel_step.equals(0)
     with each_task(code, job_address, worker.job.tasks) as number:
         task = worker.locate(number)
         worker.load_operands(task)
-        worker.reduce(task, task.filter_range.equals(Int(code, last_range.get())).choose(keeps_panels, 0))
+        worker.reduce(task, drops_panels | task.filter_range.differs(Int(code, last_range.get())))
         last_range.set(task.filter_range.value)
         worker.finish(task)
