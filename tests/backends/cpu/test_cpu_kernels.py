@@ -11,7 +11,7 @@ from cases import DTYPES, FIRST, LAST, SHARED, Case, Layout, expected
 from runners import Cpu
 
 from haloconv._backends import Search, cpu
-from haloconv._backends.cpu.blocking import micro_kernel
+from haloconv._backends.cpu.blocking import comes_from_afar, micro_kernel
 from haloconv._backends.cpu.compiler import compile_routine
 from haloconv._backends.cpu.machine import Target, describe_machine, host_machine
 from haloconv._backends.cpu.routines import winograd
@@ -281,7 +281,7 @@ SLIDING = {  # a change, and whether the main loop stores the output in channels
     "16_bits": ({"mode": "bf16", "bias": FIRST}, True, True),
     "outer_stride": ({"sizes": (11, 7), "stride": (2, 1)}, True, True),
     "outer_dilation": ({"sizes": (25, 7), "stride": (2, 1), "dilation": (3, 1)}, True, True),
-    "3d": ({"sizes": (3, 4, 8), "taps": (2, 3, 5), "padding": (1, 1, 2)}, True, True),
+    "3d": ({"sizes": (3, 4, 16), "taps": (2, 3, 5), "padding": (1, 1, 2)}, True, True),
     "lines_in_blocks": ({"sizes": (4, 14), "taps": (19, 19), "padding": 9}, True, True),
     "line_in_blocks": ({"groups": 16, "sizes": (331,), "taps": (301,), "padding": 0}, False, True),
 }
@@ -303,22 +303,41 @@ def test_large_depthwise_filters_slide(machine, order, name):
 
 
 @each_machine
-@pytest.mark.parametrize("width", [7, 8])
-def test_a_sliding_window_stops_after_any_tap(machine, width):
-    for taps in range(5, 2 * width + 2):
-        case = dataclasses.replace(LARGE, sizes=(6, width + taps - 1), taps=(5, taps), padding=0, input=LAST)
+@pytest.mark.parametrize("rows", [7, 8])
+def test_a_sliding_window_stops_after_any_tap(machine, rows):
+    for taps in range(5, 2 * rows + 2):
+        case = dataclasses.replace(LARGE, sizes=(6, 2 * rows + taps - 1), taps=(5, taps), padding=0, input=LAST)
         choice = choose(case, machine)
-        assert choice.tiling.micro.slides and choice.tiling.micro.rows == width
+        assert choice.tiling.micro.slides and choice.tiling.micro.rows == rows
         Cpu().check(case, choice, ALL_VALUES)
 
 
 @pytest.mark.parametrize(
-    "changes", [{"taps": (3, 7)}, {"taps": (9, 3)}, {"stride": (1, 2)}, {"dilation": (1, 2)}, {"sizes": (5, 10)}]
+    "changes",
+    [
+        {"taps": (3, 7)},
+        {"taps": (9, 3)},
+        {"stride": (1, 2)},
+        {"dilation": (1, 2)},
+        {"sizes": (5, 10)},
+        {"sizes": (5, 6), "taps": (5, 5)},
+    ],
 )
 def test_where_a_window_does_not_slide(changes):
     case = dataclasses.replace(LARGE, input=LAST, **changes)
     assert not choose(case).tiling.micro.slides
     Cpu().check(case, choose(case), ALL_VALUES)
+
+
+@each_order
+@pytest.mark.parametrize("taps", [5, 7])
+def test_large_images_are_fetched_ahead_or_read_in_place(order, taps):
+    case = dataclasses.replace(LARGE, batch=3, groups=224, sizes=(28, 28), taps=(taps, taps), padding=taps // 2)
+    case = dataclasses.replace(case, input=order)
+    choice = choose(case)
+    assert comes_from_afar(case.problem) and not comes_from_afar(case.problem.with_batch(1))
+    assert choice.tiling.input_in_place if (order, taps) == (LAST, 5) else choice.tiling.micro.slides
+    check_between_fences(case, choice)
 
 
 @each_order

@@ -12,6 +12,8 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 
 _FEWEST_LANES = 4
 _MANY_TAPS = 25
+_SLOW_COPY_TAPS = 49  # with so many, sliding repays even a slow copy
+_NEAR_BYTES = 2**22  # smaller images stay in the caches, and to fetch them ahead only takes time
 _SLIDING_TAPS = 5  # along a line; with fewer, filling the window takes most of the loads that it saves
 _SLIDING_ROWS = (8, 7)  # more, with their window, overflow the registers; fewer would wait on their own sums
 _MOST_OVERHANG = 0.04  # of a line; more junk can take longer than sliding saves
@@ -77,11 +79,18 @@ def _filter_is_image(problem: Problem) -> bool:
     return problem.taps > _MANY_TAPS and problem.axes[-1].taps > 2 * problem.axes[-1].out_size
 
 
+def comes_from_afar(problem: Problem) -> bool:
+    """Whether the images are so large that a depthwise task would wait for memory."""
+    return sum(image.size * image.item_bytes for image in (problem.input, problem.output)) > _NEAR_BYTES
+
+
 def _sliding_rows(problem: Problem) -> int | None:
     """Of a depthwise layer's register tile, if sliding along the last axis pays, and hides the copy that it needs."""
     axis = problem.axes[-1]
     rows = min(_SLIDING_ROWS, key=lambda rows: round_up(axis.out_size, rows))
-    is_large = problem.taps >= _MANY_TAPS and axis.taps >= _SLIDING_TAPS
+    # Channels-last input could be read in place. Its copy costs most if that waits for memory, or has short lines.
+    is_slow_to_copy = _is_channels_last(problem) and (comes_from_afar(problem) or axis.out_size <= rows)
+    is_large = problem.taps >= (_SLOW_COPY_TAPS if is_slow_to_copy else _MANY_TAPS) and axis.taps >= _SLIDING_TAPS
     fits = round_up(axis.out_size, rows) <= axis.out_size * (1 + _MOST_OVERHANG)
     return rows if is_large and fits and axis.stride == axis.dilation == 1 else None
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from haloconv._backends import Addresses
 from haloconv._backends.cpu import compiler, records, threads
+from haloconv._backends.cpu.blocking import comes_from_afar
 from haloconv._backends.cpu.choices import Choice, Plain, Tiled
 from haloconv._backends.cpu.machine import Machine
 from haloconv._backends.cpu.routines import winograd
@@ -160,6 +161,7 @@ def _schedule(problem: Problem, tiling: Tiling, parts: _Parts, loop: int, direct
         sums_row_step=tiling.sums_row_step,
         panel_offset=tiling.panel_offset,
         panel_step=tiling.panel_bytes * tiling.keeps_panels,
+        fetches_ahead=micro.slides and comes_from_afar(problem),
         operands_offset=tiling.operands_offset,
         operand_step=tiling.operand_step,
         sums_offset=tiling.sums_offset,

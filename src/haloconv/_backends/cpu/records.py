@@ -176,6 +176,7 @@ class Schedule(Generic[T]):
     sums_row_step: T
     panel_offset: T
     panel_step: T  # from one block to the next; 0 unless a thread keeps its panels from task to task
+    fetches_ahead: T  # whether a sliding window's task asks for the next one's input and output
     operands_offset: T
     operand_step: T
     sums_offset: T

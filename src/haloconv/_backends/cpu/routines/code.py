@@ -78,11 +78,11 @@ class Int:
     def store(self, value: Value, offset: "Int | int" = 0) -> None:
         self.code.builder.store(value, self.pointer(value.type, offset), align=1)
 
-    def prefetch(self, offset: "Int | int" = 0) -> None:
-        """Asks for a cache line, at any address: it cannot fault."""
+    def prefetch(self, offset: "Int | int" = 0, level: int = 1) -> None:
+        """Asks for a line to be in that level of the cache, at any address: it cannot fault."""
         module, signature = self.code.module, ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
         function = module.globals.get("llvm.prefetch.p0") or ir.Function(module, signature, "llvm.prefetch.p0")
-        self.code.builder.call(function, [self.pointer(I8, offset), I32(0), I32(3), I32(1)])
+        self.code.builder.call(function, [self.pointer(I8, offset), I32(0), I32(4 - level), I32(1)])
 
     def word(self, index: "Int | int") -> "Int":
         return Int(self.code, self.load(I64, index * WORD_BYTES))

@@ -167,8 +167,24 @@ class Worker:
                 to_rows = (panel + term * FLOAT_BYTES, filter_bytes, terms_apart * FLOAT_BYTES)
                 schedule.copy_weight.call(*to_rows, source, filter_step, step, filters, count)
 
-    def reduce(self, task: Task, needs_panels: Int) -> None:
-        """Fills the sums block by block, or with the last block the output."""
+    def fetch_line(self, task: Task, line: list[Int]) -> None:
+        """Asks for a depthwise task's input and output at one line of its tile, but for the input's border."""
+        geometry = self.geometry
+        at = [*map(operator.add, task.position[:-1], line), task.position[-1]]
+        pixel = [(at[i] * geometry.stride[i]) >> geometry.upsample_log2[i] for i in range(AXES)]
+        input = self.job.input + task.filter.first * geometry.input_channel_step + dot(pixel, geometry.input_step)
+        output = self.output_of(task) + dot(line, geometry.output_step[:-1])
+        for start, channel_step, pixel_step in (
+            (input, geometry.input_channel_step, geometry.input_step[-1]),
+            (output, geometry.output_channel_step, geometry.output_step[-1]),
+        ):
+            by_pixels, spans = pixel_step > channel_step, [(pixel_step, task.extent[-1]), (channel_step, task.filters)]
+            (run_step, runs), (step, count) = (map(by_pixels.choose, *pair) for pair in (spans, spans[::-1]))
+            with self.code.loops([runs, step.min(LINE_BYTES) * count], [1, LINE_BYTES]) as (run, offset):
+                start.prefetch(run * run_step + offset, level=2)
+
+    def reduce(self, task: Task, needs_panels: Int, upcoming: Task) -> None:
+        """Fills the sums block by block, or with the last block the output. `upcoming` is the likely next task."""
         code, geometry, schedule = self.code, self.geometry, self.schedule
         (_, _, filter, filters, position, extent), output = task, self.output_of(task)
         by_lines = schedule.by_lines.differs(0)
@@ -208,6 +224,9 @@ class Worker:
             )
             position_bytes = schedule.sums_row_step if self.micro.slides else FLOAT_BYTES
             with code.loops([by_lines.choose(size, 1) for size in extent[:-1]]) as line:
+                if self.micro.slides:
+                    with code.when(schedule.fetches_ahead.differs(0) & block_index.equals(0)):
+                        self.fetch_line(upcoming, line)
                 schedule.multiply.call(
                     *(self.job_address, halo + dot(line, schedule.line_step[:-1]), panel),
                     *(self.sums + dot(line, schedule.position_step[:-1]) * position_bytes, self.operands),
@@ -267,7 +286,8 @@ def tiled(code: Code, micro: MicroKernel) -> None:
     last_range, drops_panels = Variable(code, I64(-1)), worker.schedule.panel_step.equals(0)
     with each_task(code, job_address, worker.job.tasks) as number:
         task = worker.locate(number)
+        upcoming = worker.locate((number + worker.job.slots.max(1)).min(worker.job.tasks - 1))
         worker.load_operands(task)
-        worker.reduce(task, drops_panels | task.filter_range.differs(Int(code, last_range.get())))
+        worker.reduce(task, drops_panels | task.filter_range.differs(Int(code, last_range.get())), upcoming)
         last_range.set(task.filter_range.value)
         worker.finish(task)
