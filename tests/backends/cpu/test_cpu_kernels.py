@@ -282,7 +282,7 @@ SLIDING = {  # a change, and whether the main loop stores the output in channels
     "outer_stride": ({"sizes": (11, 7), "stride": (2, 1)}, True, True),
     "outer_dilation": ({"sizes": (25, 7), "stride": (2, 1), "dilation": (3, 1)}, True, True),
     "3d": ({"sizes": (3, 4, 16), "taps": (2, 3, 5), "padding": (1, 1, 2)}, True, True),
-    "lines_in_blocks": ({"sizes": (4, 14), "taps": (19, 19), "padding": 9}, True, True),
+    "lines_in_blocks": ({"sizes": (4, 16), "taps": (19, 19), "padding": 9}, True, True),
     "line_in_blocks": ({"groups": 16, "sizes": (331,), "taps": (301,), "padding": 0}, False, True),
 }
 
@@ -306,7 +306,9 @@ def test_large_depthwise_filters_slide(machine, order, name):
 @pytest.mark.parametrize("rows", [7, 8])
 def test_a_sliding_window_stops_after_any_tap(machine, rows):
     for taps in range(5, 2 * rows + 2):
-        case = dataclasses.replace(LARGE, sizes=(6, 2 * rows + taps - 1), taps=(5, taps), padding=0, input=LAST)
+        case = dataclasses.replace(
+            LARGE, sizes=(6, 2 * rows + taps - 1), taps=(25 // taps + 1, taps), padding=0, input=LAST
+        )
         choice = choose(case, machine)
         assert choice.tiling.micro.slides and choice.tiling.micro.rows == rows
         Cpu().check(case, choice, ALL_VALUES)
@@ -327,6 +329,11 @@ def test_where_a_window_does_not_slide(changes):
     case = dataclasses.replace(LARGE, input=LAST, **changes)
     assert not choose(case).tiling.micro.slides
     Cpu().check(case, choose(case), ALL_VALUES)
+
+
+def test_seven_sums_are_too_few_for_a_long_sum():
+    problem = dataclasses.replace(LARGE, taps=(13, 13), padding=6).problem
+    assert micro_kernel(problem, MACHINES["avx512"]).slides and not micro_kernel(problem, MACHINES["avx2"]).slides
 
 
 @each_order

@@ -16,6 +16,7 @@ _SLOW_COPY_TAPS = 49  # with so many, sliding repays even a slow copy
 _NEAR_BYTES = 2**22  # smaller images stay in the caches, and to fetch them ahead only takes time
 _SLIDING_TAPS = 5  # along a line; with fewer, filling the window takes most of the loads that it saves
 _SLIDING_ROWS = (8, 7)  # more, with their window, overflow the registers; fewer would wait on their own sums
+_BUSY_SUMS, _MOST_WAITING_TAPS = 8, 64  # fewer sums leave the FMA units idle at times, which long sums never make up
 _MOST_OVERHANG = 0.04  # of a line; more junk can take longer than sliding saves
 _TURNING_TERMS = 128  # shorter sums never repay the transposing of both images
 _MOST_BLOCK_TERMS = 288  # longer sums round worse; shorter ones would fit the L1 cache, but lose more at their ends
@@ -84,7 +85,7 @@ def comes_from_afar(problem: Problem) -> bool:
     return sum(image.size * image.item_bytes for image in (problem.input, problem.output)) > _NEAR_BYTES
 
 
-def _sliding_rows(problem: Problem) -> int | None:
+def _sliding_rows(problem: Problem, vectors: int) -> int | None:
     """Of a depthwise layer's register tile, if sliding along the last axis pays, and hides the copy that it needs."""
     axis = problem.axes[-1]
     rows = min(_SLIDING_ROWS, key=lambda rows: round_up(axis.out_size, rows))
@@ -92,7 +93,8 @@ def _sliding_rows(problem: Problem) -> int | None:
     is_slow_to_copy = _is_channels_last(problem) and (comes_from_afar(problem) or axis.out_size <= rows)
     is_large = problem.taps >= (_SLOW_COPY_TAPS if is_slow_to_copy else _MANY_TAPS) and axis.taps >= _SLIDING_TAPS
     fits = round_up(axis.out_size, rows) <= axis.out_size * (1 + _MOST_OVERHANG)
-    return rows if is_large and fits and axis.stride == axis.dilation == 1 else None
+    waits = rows * vectors < _BUSY_SUMS and problem.taps > _MOST_WAITING_TAPS
+    return rows if is_large and fits and not waits and axis.stride == axis.dilation == 1 else None
 
 
 def along_filters_tile(machine: Machine) -> tuple[int, int]:
@@ -121,8 +123,8 @@ def micro_kernel(problem: Problem, machine: Machine, turned: bool = False) -> Mi
     along_filters ^= turned
     while along_filters and lanes > max(filters, _FEWEST_LANES):
         lanes //= 2
-    if depthwise and along_filters and not shares_vectors and (rows := _sliding_rows(problem)):
-        vectors = machine.registers // (2 * max(_SLIDING_ROWS))  # each has its sums and its window
+    vectors = machine.registers // (2 * max(_SLIDING_ROWS))  # each has its sums and its window
+    if depthwise and along_filters and not shares_vectors and (rows := _sliding_rows(problem, vectors)):
         return MicroKernel(True, True, rows, vectors, lanes, 1, slides=True)
     if depthwise and not along_filters:
         rows, vectors = 1, 8  # filters share no input
