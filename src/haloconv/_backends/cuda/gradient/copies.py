@@ -19,8 +19,8 @@ _THREADS = 256
 _SECTOR_CHANNELS = 16
 
 # The cost model's constants: see `common/cost.py`.
-COPY_CYCLES = 2940.0
-COPY_BYTES = 6.97  # a cycle, for one SM
+COPY_CYCLES = 3230.0
+COPY_BYTES = 6.96  # a cycle, for one SM
 
 
 def _padded_shape(image: Operand) -> tuple[int, ...]:

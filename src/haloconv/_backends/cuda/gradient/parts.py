@@ -15,9 +15,9 @@ _RUN = 4  # channels of a thread
 _BATCH = 8  # loads that a thread has in flight
 
 # The cost model's constants: see `common/cost.py`.
-JOIN_CYCLES = 804.0
-JOIN_BYTES = 14.0  # a cycle, to one SM
-GATHER_FACTOR = 1.34  # where taps are adjacent in the gradient, and so threads read other lines
+JOIN_CYCLES = 774.0
+JOIN_BYTES = 14.7  # a cycle, to one SM
+GATHER_FACTOR = 1.42  # where taps are adjacent in the gradient, and so threads read other lines
 
 
 def _part_bytes(problem: Problem) -> int:

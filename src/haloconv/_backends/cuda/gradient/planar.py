@@ -28,19 +28,19 @@ from haloconv._core.problem import Axis, Operand, Problem, ceil_div, round_up
 _TILES = {(1, 1): 256, (2, 1): 256, (3, 1): 192, (2, 2): 128, (3, 2): 96, (3, 3): 64}
 
 # The cost model's constants: see `common/cost.py`.
-PRODUCT_FACTOR = 0.858  # over the tensor cores' nominal time
+PRODUCT_FACTOR = 0.636  # over the tensor cores' nominal time
 SHARED_FACTOR = 1.29  # over the time of moving 128 bytes a cycle through shared memory
-STEP_CYCLES = 89.3  # the least for a step in which lanes gather
-PIECE_CYCLES = 635.0  # that a warpgroup loses between two pieces
-PORT_BYTES = 48.4  # a cycle, from the L2 cache to one SM
-LINE_CYCLES = 1.13  # that the TMA takes for a line of a box
-STRADDLING_FACTOR = 1.93  # over that, as a halo's lines straddle sectors; twice if the gradient's do too
-STORE_CYCLES = 0.286  # for a sum
-START_CYCLES = 4130.0
-MEMORY_FACTOR = 1.39
-COPY_CYCLES = 2020.0
-COPY_BYTES = 6.34  # a cycle, for one SM
-SHARPNESS = 3.63
+STEP_CYCLES = 81.7  # the least for a step in which lanes gather
+PIECE_CYCLES = 566.0  # that a warpgroup loses between two pieces
+PORT_BYTES = 45.9  # a cycle, from the L2 cache to one SM
+LINE_CYCLES = 1.21  # that the TMA takes for a line of a box
+STRADDLING_FACTOR = 1.94  # over that, as a halo's lines straddle sectors; twice if the gradient's do too
+STORE_CYCLES = 0.348  # for a sum
+START_CYCLES = 3810.0
+MEMORY_FACTOR = 1.3
+COPY_CYCLES = 1930.0
+COPY_BYTES = 4.55  # a cycle, for one SM
+SHARPNESS = 3.28
 
 
 class PlanarConfig(NamedTuple):

@@ -33,24 +33,24 @@ _SPARE_REGISTERS = 32  # beside a consumer's sums
 _PIECE_SIZES_TRIED = {True: 3, False: 1}  # in a wide search, and in a narrow one
 
 # The cost model's constants: see `common/cost.py`.
-PRODUCT_FACTOR = 1.13  # over the tensor cores' nominal time
-SHARED_FACTOR = 0.81  # over the time of moving 128 bytes a cycle through shared memory
-MMA_FACTOR = 0.739  # the same two for `mma.sync`
-MMA_SHARED_FACTOR = 0.814
-FEW_WARPS_FACTOR = 1.11  # more, with only one warp to each scheduler
-PIECE_CYCLES = 52.5  # that a warpgroup loses between two pieces
-PORT_BYTES = 233.0  # a cycle, from the L2 cache to one SM
-TRANSPOSING_FACTOR = 2.61  # over the halo kernel's estimate for that loader, as are the next two
-ASYNC_FACTOR = 2.04
-REGISTERS_FACTOR = 2.41
-REQUEST_CYCLES = 140.0  # for a stage, whatever its size
-LOAD_LATENCY = 413.0
-STORE_CYCLES = 0.201  # for a sum
-SCATTERED_CYCLES = 2.16  # the same where it goes to the gradient itself, whose taps are adjacent
-START_CYCLES = 2790.0
-MEMORY_FACTOR = 1.12
-SHARPNESS = 1.94
-MEMORY_SHARPNESS = 10.8
+PRODUCT_FACTOR = 1.1  # over the tensor cores' nominal time
+SHARED_FACTOR = 0.801  # over the time of moving 128 bytes a cycle through shared memory
+MMA_FACTOR = 1.05  # the same two for `mma.sync`
+MMA_SHARED_FACTOR = 0.705
+FEW_WARPS_FACTOR = 0.595  # more, with only one warp to each scheduler
+PIECE_CYCLES = 46.8  # that a warpgroup loses between two pieces
+PORT_BYTES = 332.0  # a cycle, from the L2 cache to one SM
+TRANSPOSING_FACTOR = 2.71  # over the halo kernel's estimate for that loader, as are the next two
+ASYNC_FACTOR = 1.81
+REGISTERS_FACTOR = 2.65
+REQUEST_CYCLES = 132.0  # for a stage, whatever its size
+LOAD_LATENCY = 287.0
+STORE_CYCLES = 0.208  # for a sum
+SCATTERED_CYCLES = 2.03  # the same where it goes to the gradient itself, whose taps are adjacent
+START_CYCLES = 2770.0
+MEMORY_FACTOR = 1.16
+SHARPNESS = 1.73
+MEMORY_SHARPNESS = 8.71
 
 
 def _piece_cycles(kernel: str, stages: Stages) -> float:
