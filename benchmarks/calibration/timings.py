@@ -79,7 +79,8 @@ def _choice(problem: Problem, target: Target, specs: dict[Any, Any], kernel: str
         spec = warp.WarpSpec(kernel, layer, target, warp.WarpConfig(*config), needs)
     else:
         spec = fma.FmaSpec(kernel, layer, target, fma.FmaConfig(*config), needs)
-    spec, key = specs.setdefault(spec, spec), json.dumps([kernel, *fields])
+    spec = specs.setdefault(spec, spec)
+    key = json.dumps([kernel, spec.config, *fields[1:]])  # a config's newer fields have their defaults
     choices = spec.choices(problem) if binding is not None else filter(None, [spec.bind(problem)])
     return next((choice for choice in choices if key_of(choice) == key), None)
 

@@ -18,6 +18,9 @@ CASES = {
     "gradient_3x3": replace(GRADIENT, taps=(3, 3), padding=1, weight=LAST),
     "gradient_3d": replace(GRADIENT, channels=16, sizes=(3, 5, 9), taps=(2, 3, 3), weight=LAST),
     "rows_backwards": replace(HWIO, taps=(3, 2), weight=Layout("hwio", flipped=(2,))),
+    "lines_of_32": replace(GRADIENT, filters=160, taps=(3, 3), padding=1, weight=LAST),
+    "swapped_lines_of_32": replace(HWIO, filters=192, bias=FIRST),
+    "few_filters": replace(GRADIENT, filters=32),
     "gradient_nchw": replace(GRADIENT, input=FIRST, sizes=(8, 24)),
 }
 
@@ -57,7 +60,7 @@ def test_it_compiles():
 @pytest.mark.parametrize(
     "changes",
     [
-        {"filters": 192},
+        {"filters": 144},
         {"channels": 72},
         {"groups": 2},
         {"mode": "tf32"},

@@ -1,8 +1,8 @@
-"""Tiles of a filter's gradient that do not divide its taps, so that the last one repeats some."""
+"""Tiles of a filter's gradient that repeat some taps, as they do not divide them, or have narrow slabs."""
 
 import pytest
 from cases import LAST, Case
-from runners import Emulator, Gpu
+from runners import Emulator, Gpu, hopper
 
 LAYER = {"operation": "filter_gradient", "batch": 2, "channels": 24, "filters": 72}
 CASES = {
@@ -15,7 +15,7 @@ CASES = {
 def ragged(runner, name):
     kernel, case = CASES[name]
     pairs = ((choice.spec.stages, choice) for choice in runner.choices(case, kernel))
-    found = {stages.tile_taps: choice for stages, choice in pairs if stages.accesses[0].taps % stages.tile_taps}
+    found = {stages.columns: choice for stages, choice in pairs if stages.accesses[0].taps % stages.tile_taps}
     assert found
     return [(case, choice) for choice in found.values()]
 
@@ -34,3 +34,31 @@ def test_on_the_gpu(name):
         pytest.skip(reason)
     for case, choice in ragged(runner, name):
         runner.check(case, choice)
+
+
+NARROW = {
+    "3x3": Case(**LAYER | {"channels": 40}, sizes=(9, 12), padding=1, mode="bf16", input=LAST, weight=LAST),
+    "strided_nchw": Case(**LAYER, sizes=(16, 24), stride=2, padding=1, mode="fp16"),
+    "rgb": Case(**LAYER | {"channels": 3}, sizes=(9, 12), taps=(5, 5), mode="fp16", input=LAST, weight=LAST),
+}
+
+
+def narrow(runner, case):
+    found = {c.spec.in_parts: c for c in runner.choices(case, "wgmma")[::-1] if c.spec.config.slab_columns == 32}
+    assert found
+    return found.values()
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_narrow_slabs_on_the_emulator(name):
+    runner = Emulator(sms=3)
+    for choice in narrow(runner, NARROW[name]):
+        runner.check(NARROW[name], choice, ["integers"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NARROW)
+def test_narrow_slabs_on_the_gpu(name):
+    runner = hopper(Gpu())
+    for choice in narrow(runner, NARROW[name]):
+        runner.check(NARROW[name], choice)

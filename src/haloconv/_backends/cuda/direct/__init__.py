@@ -1,15 +1,24 @@
-"""The family for depthwise layers and others with few channels in a group: a sliding window on the FMA units."""
+"""The family for depthwise layers and others with few channels in a group: a sliding window in registers."""
 
 import math
 from collections.abc import Iterator
 
 from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import Alignment
+from haloconv._backends.cuda.common.operands import why_no_tensor_cores
 from haloconv._backends.cuda.common.source import Config
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.direct import cost
-from haloconv._backends.cuda.direct.window import MOST_REGISTERS, THREADS, DirectConfig, Window, window_of, windows
+from haloconv._backends.cuda.direct.window import (
+    MOST_REGISTERS,
+    THREADS,
+    DirectConfig,
+    Window,
+    quad_windows,
+    window_of,
+    windows,
+)
 from haloconv._core.caches import cached
 from haloconv._core.problem import Problem
 
@@ -25,6 +34,10 @@ class DirectSpec(CudaSpec[DirectConfig]):
         return window_of(self.layer, self.config, self.alignment, _MOST_INNER_TAPS)
 
     @property
+    def macros(self) -> str:
+        return f"#define QUADS\n#define ARCH {self.target.capability}\n" * self.config.quads
+
+    @property
     def tile(self) -> tuple[int, int, int, int]:
         return self.window.block_channels, self.config.rows, self.config.columns, self.window.filter_channels
 
@@ -32,6 +45,8 @@ class DirectSpec(CudaSpec[DirectConfig]):
     def _registers(self) -> int:
         config, window, y = self.config, self.window, self.window.axes[0]
         weights = min((config.rows - 1) * y.stride + 1, y.taps) * window.terms // y.taps * config.channels
+        if config.quads:  # two words at each tap, for each group
+            weights = weights * window.quad_groups // 2
         return window.registers + (weights if config.rows > 1 else 8)
 
     @property
@@ -58,7 +73,7 @@ class DirectSpec(CudaSpec[DirectConfig]):
 
     def constants(self, large: bool) -> Config:
         own = {"RESIDENT_BLOCKS": min(self.resident, 8), "FILTER_PITCH": self._filter_pitch}
-        return self.window.constants(large) | own
+        return self.window.constants(large, stages_filters=True) | own
 
     def _bind(self, problem: Problem) -> "DirectChoice":
         return DirectChoice(self, geometry.as_2d(problem))
@@ -79,6 +94,9 @@ class DirectChoice(CudaChoice[DirectSpec]):
 
 
 def specs(layer: Problem, target: Target, alignment: Alignment) -> Iterator[DirectSpec]:
-    for window in windows(layer, alignment, _MOST_INNER_TAPS, _MOST_FILTER_BYTES / (4 * layer.terms)):
+    found = [*windows(layer, alignment, _MOST_INNER_TAPS, _MOST_FILTER_BYTES / (4 * layer.terms))]
+    if not why_no_tensor_cores(layer, target):
+        found += quad_windows(layer, alignment, _MOST_INNER_TAPS)
+    for window in found:
         if (spec := DirectSpec("direct", window.layer, target, window.config, window.alignment)).fits:
             yield spec

@@ -34,10 +34,11 @@ class Rates(NamedTuple):
 
 def rates(window: Window, target: Target, filter_bytes: int) -> Rates:
     layer, config, (rows, columns, loads), threads = window.layer, window.config, window.inputs, THREADS
-    steps = layer.in_channels // window.filter_channels * window.tap_blocks
-    item_bytes, along_channels = layer.input.item_bytes, window.along_channels
+    steps, item_bytes, along_channels = window.steps, layer.input.item_bytes, window.along_channels
     input_run, output_run = window.alignment.input_run, window.alignment.output_run
     converted = rows * columns * (input_run if along_channels else 1) * (item_bytes == 2)
+    if config.quads:  # in place of that, each factor's words are chosen for each group
+        converted = 2 * window.quad_groups * (rows * config.columns * window.axes[1].taps + 2 * window.terms)
     step = (
         window.products + converted + (LOAD_INSTRUCTIONS + cost.prologue_instructions(layer) * input_run) * rows * loads
     )
@@ -52,8 +53,9 @@ def rates(window: Window, target: Target, filter_bytes: int) -> Rates:
         max(window.block_channels / layer.out_channels, 1) * layer.in_channels * item_bytes if along_channels else apart
     )
     line = threads / 32 * steps * rows * loads * LINE_CYCLES * (1 + STRIDED_FACTOR * (layer.axes[-1].stride > 1))
+    tensor = threads / 32 * steps * window.products * 16 * 8 * 16 / target.rates.mma_rate * config.quads
     return Rates(
-        issue=threads * thread / target.rates.fma_rate * ISSUE_CYCLES,
+        issue=cost.overlapped(threads * thread / target.rates.fma_rate * ISSUE_CYCLES, tensor),
         latency=waits + thread * ALONE_CYCLES,
         cache=line * max(32 / across * min(apart / 128, max(used / 128, 1)), 1),
         row_ends=line * 16 * (not along_channels),

@@ -1,6 +1,7 @@
-// A thread's sliding window, for layers with few channels in a group, where tensor cores would mostly multiply padding.
+// A thread's sliding window, for layers with few channels in a group, where a tile of them would be mostly padding.
 // The thread has CHANNELS x ROWS x COLUMNS outputs, and loads each input of their windows once.
-// With DEPTHWISE its channels are as many groups; otherwise they are of one group, whose inputs come a run at a time.
+// With OWN_INPUTS it loads the same channels as it stores: with DEPTHWISE they are as many groups, and `quads.cuh` has
+// the other case. Otherwise its channels are of one group, whose inputs come a run at a time.
 //
 // A window covers a block of INNER_TAPS. A filter that is deep, large or widely dilated has several such blocks.
 // Here the problem has one group, so `out_channels` counts all filters.
@@ -11,7 +12,8 @@ constexpr int BLOCK_CHANNELS = Config::CHANNEL_THREADS * Config::CHANNELS,
               PIXEL_THREADS = Config::THREADS / Config::CHANNEL_THREADS;
 constexpr int LOAD_CHANNELS = Config::INPUT_ALONG_CHANNELS ? Config::INPUT_RUN : 1,
               LOAD_PIXELS = Config::INPUT_ALONG_CHANNELS ? 1 : Config::INPUT_RUN;
-constexpr int FILTER_CHANNELS = Config::DEPTHWISE ? 1 : LOAD_CHANNELS;
+constexpr bool OWN_INPUTS = Config::DEPTHWISE || Config::QUAD_GROUP_CHANNELS;
+constexpr int FILTER_CHANNELS = OWN_INPUTS ? 1 : LOAD_CHANNELS;
 constexpr int blocks_along(int axis) { return ceil_div(Config::TAPS(axis), Config::INNER_TAPS(axis)); }
 constexpr int TAP_BLOCKS = (Y ? Config::TAPS(0) : 1) * blocks_along(Y) * blocks_along(X);
 constexpr int span(int axis, int outputs) {
@@ -40,6 +42,8 @@ constexpr u64 ROW_HOLES = holes(Y, Config::ROWS, 0, 1),
               COLUMN_HOLES = holes(X, Config::COLUMNS, Config::LEAD, LOAD_PIXELS);
 constexpr bool is_hole(u64 mask, int i) { return i < 64 && mask >> i & 1; }
 
+using Outputs = float[Config::ROWS][Config::CHANNELS][Config::COLUMNS];
+
 // How threads share out the outputs.
 struct Threads {
   Divisor channel_tiles, columns, rows;  // the last two count threads across an image
@@ -62,7 +66,7 @@ struct Threads {
   }
 
   DEVICE Index first_input(const Problem& p, Index filter) const {
-    return Config::DEPTHWISE ? filter : group_filters.quotient(filter) * Index(p.in_channels.value);
+    return OWN_INPUTS ? filter : group_filters.quotient(filter) * Index(p.in_channels.value);
   }
 };
 
@@ -116,11 +120,18 @@ struct Window {
 
   DEVICE bool is_padding() const { return (Y > 0 && !plane.exists[0]) || (WINDOW_ROWS == 1 && !rows.exists[0]); }
 
-  // Calls `product(row, k, column, r, s, c, pixel)` for output (k, row, column), tap (r, s) and input channel c.
-  // Row 0 is the first to meet each tap.
-  template <class Product>
-  DEVICE void slide(const Problem& p, Index channel, Product product) const {
-    Bits<Config::INPUT_RUN * sizeof(Input)> window[WINDOW_ROWS][ROW_LOADS];
+  DEVICE void load_only_if(bool wanted) {
+#pragma unroll
+    for (int y = 0; y < WINDOW_ROWS; y++) rows.exists[y] &= wanted && (Y == 0 || plane.exists[0]);
+  }
+
+  using Row = Bits<Config::INPUT_RUN * sizeof(Input)>[ROW_LOADS];
+
+  // Calls `meanwhile` once the FIRST_ROWS are on their way. Then it calls `visit(row, r, runs)` with the input that
+  // each row of outputs has at each row r of taps. Row 0 is the first to meet each.
+  template <class Meanwhile, class Visit>
+  DEVICE void sweep(const Problem& p, Index channel, Meanwhile meanwhile, Visit visit) const {
+    Row window[WINDOW_ROWS];
     const Index image =
         sample * Index(p.input_strides.outer) + channel * Index(p.input_strides.channel) + (Y ? plane.offset[0] : 0);
     auto fetch = [&](int y) {
@@ -132,27 +143,34 @@ struct Window {
       }
     };
 #pragma unroll
-    for (int y = 0; y < Config::ROWS_AHEAD; y++) fetch(y);
+    for (int y = 0; y < Config::FIRST_ROWS; y++) fetch(y);
+    meanwhile();
 #pragma unroll
     for (int y = 0; y < WINDOW_ROWS; y++) {
-      if (y + Config::ROWS_AHEAD < WINDOW_ROWS) fetch(y + Config::ROWS_AHEAD);
+      if (const int next = y + Config::ROWS_AHEAD; next >= Config::FIRST_ROWS && next < WINDOW_ROWS) fetch(next);
 #pragma unroll
       for (int row = 0; row < Config::ROWS; row++) {
-        const int r = tap_between(Y, row, y);
-        if (r < 0) continue;
-#pragma unroll
-        for (int n = 0; n < Config::INNER_TAPS(X) * FILTER_CHANNELS; n++) {
-          const int s = n % Config::INNER_TAPS(X), c = n / Config::INNER_TAPS(X);
-          if (!taps.has_column(s)) continue;
-#pragma unroll
-          for (int i = 0; i < Config::CHANNELS * Config::COLUMNS; i++) {
-            const int k = i / Config::COLUMNS, column = i % Config::COLUMNS;
-            const int x = Config::LEAD + column * Config::STRIDE(X) + s * Config::DILATION(X);
-            const int element = Config::INPUT_ALONG_CHANNELS ? (Config::DEPTHWISE ? k : c) : x % LOAD_PIXELS;
-            product(row, k, column, r, s, c, widen<Input>(window[y][x / LOAD_PIXELS], element));
-          }
-        }
+        if (const int r = tap_between(Y, row, y); r >= 0) visit(row, r, window[y]);
       }
     }
+  }
+
+  // The same with `product(row, k, column, r, s, c, pixel)`, for output (k, row, column), tap (r, s) and input c.
+  template <class Meanwhile, class Product>
+  DEVICE void slide(const Problem& p, Index channel, Meanwhile meanwhile, Product product) const {
+    sweep(p, channel, meanwhile, [&](int row, int r, const Row& runs) {
+#pragma unroll
+      for (int n = 0; n < Config::INNER_TAPS(X) * FILTER_CHANNELS; n++) {
+        const int s = n % Config::INNER_TAPS(X), c = n / Config::INNER_TAPS(X);
+        if (!taps.has_column(s)) continue;
+#pragma unroll
+        for (int i = 0; i < Config::CHANNELS * Config::COLUMNS; i++) {
+          const int k = i / Config::COLUMNS, column = i % Config::COLUMNS;
+          const int x = Config::LEAD + column * Config::STRIDE(X) + s * Config::DILATION(X);
+          const int element = Config::INPUT_ALONG_CHANNELS ? (Config::DEPTHWISE ? k : c) : x % LOAD_PIXELS;
+          product(row, k, column, r, s, c, widen<Input>(runs[x / LOAD_PIXELS], element));
+        }
+      }
+    });
   }
 };

@@ -19,6 +19,7 @@ _PIXEL_BLOCKS = ((1, 1), (4, 1), (8, 1), (1, 2), (2, 2), (4, 2), (1, 4), (2, 4),
 _MOST_STRIDE = 16
 _MOST_ROWS, _MOST_COLUMNS = 16, 40  # that the taps of one block reach across
 _PREFETCH_REGISTERS = 32
+_QUAD_CHANNELS = 16
 
 
 class DirectConfig(NamedTuple):
@@ -26,6 +27,7 @@ class DirectConfig(NamedTuple):
     rows: int
     columns: int
     channel_threads: int
+    quads: bool = False  # see `quads.cuh`
 
 
 def is_depthwise(layer: Problem) -> bool:
@@ -59,7 +61,20 @@ class Window:
 
     @cached
     def filter_channels(self) -> int:
-        return self.alignment.input_run if self.along_channels and not is_depthwise(self.layer) else 1
+        return self.alignment.input_run if self.along_channels and not self.has_own_inputs else 1
+
+    @property
+    def has_own_inputs(self) -> bool:
+        return is_depthwise(self.layer) or self.config.quads
+
+    @property
+    def quad_groups(self) -> int:
+        return _QUAD_CHANNELS // self.layer.in_channels * self.config.quads
+
+    @property
+    def steps(self) -> int:
+        """The windows that a thread takes, one after another."""
+        return (1 if self.has_own_inputs else self.layer.in_channels // self.filter_channels) * self.tap_blocks
 
     @property
     def block_channels(self) -> int:
@@ -94,7 +109,9 @@ class Window:
 
     @cached
     def products(self) -> int:
-        return self.outputs * self.terms
+        """The instructions of one window, that multiply."""
+        config = self.config
+        return (config.rows * config.columns // 2 * self.quad_groups or self.outputs) * self.terms
 
     @property
     def _row_registers(self) -> int:
@@ -111,11 +128,15 @@ class Window:
         """Beside those of the filter."""
         rows, columns, loads = self.inputs
         pixels = columns * (self.alignment.input_run if self.along_channels else 1)
-        return 24 + self.outputs + pixels + rows + loads + self.rows_ahead * self._row_registers
+        sums = self.outputs * self.quad_groups // 2 or self.outputs
+        return 24 + sums + pixels + rows + loads + self.rows_ahead * self._row_registers
 
-    def constants(self, large: bool) -> dict[str, Setting]:
+    def constants(self, large: bool, stages_filters: bool = False) -> dict[str, Setting]:
         layer, config, y = self.layer, self.config, self.axes[0]
         span = (config.rows - 1) * y.stride + y.window
+        ahead = min(self.rows_ahead * span // self.inputs[0], span - 1)  # with the holes between them
+        # Until the filters are there, the registers of the sums can hold more rows.
+        more = (1 + self.outputs // self._row_registers) * (stages_filters and self.has_own_inputs and self.steps == 1)
         return {
             **params.layer_constants(layer, large),
             **params.register_epilogue_constants(layer, self.alignment),
@@ -126,10 +147,12 @@ class Window:
             "COLUMNS": config.columns,
             "INNER_TAPS": self._inner_taps,
             "DEPTHWISE": is_depthwise(layer),
+            "QUAD_GROUP_CHANNELS": layer.in_channels * config.quads,
             "INPUT_ALONG_CHANNELS": self.along_channels,
             "INPUT_RUN": self.alignment.input_run,
             "DENSE_ROWS": layer.input.strides[-1] == 1,
-            "ROWS_AHEAD": min(self.rows_ahead * span // self.inputs[0], span - 1),  # with the holes between them
+            "ROWS_AHEAD": ahead,
+            "FIRST_ROWS": min(ahead + more, span),
             "LEAD": self._lead,
         }
 
@@ -186,6 +209,18 @@ def windows(layer: Problem, alignment: Alignment, most_taps: int, most_channels:
                 # A 1D layer has gained a height of one.
                 if (rows == 1 or layer.axes[-2].size != 1) and window.products <= MOST_UNROLLED:
                     yield window
+
+
+def quad_windows(layer: Problem, alignment: Alignment, most_taps: int) -> Iterator[Window]:
+    layer = geometry.as_2d(layer)
+    is_last = all(map(geometry.is_channels_last, (layer.input, layer.output))) and alignment.input_run >= 4
+    suits = layer.in_channels == layer.out_channels in (4, 8) and layer.input.item_bytes == 2
+    # They add in another order than the other windows.
+    if is_last and suits and layer.weight.dtype == layer.input.dtype and not layer.batch_invariant:
+        needs = Alignment(4, math.gcd(alignment.output_run, 4))
+        for rows, columns in _PIXEL_BLOCKS:
+            if columns > 1 and (rows == 1 or layer.axes[-2].size != 1):
+                yield window_of(layer, DirectConfig(4, rows, columns, 4, quads=True), needs, most_taps)
 
 
 def why_not(problem: Problem) -> str | None:

@@ -1,11 +1,14 @@
 // A filter's gradient on the tensor cores: the halo kernel's stages, multiplied the other way round.
 //
 // The namespaces `input` and `gradient` each have the halo loaders, for the input and for the output's gradient. A
-// stage has 128 bytes of channels of one piece. The products run over the piece's positions, with the gradient's
+// stage has up to 128 bytes of channels of one piece. The products run over the piece's positions, with the gradient's
 // channels as rows and the input's as columns, and a tap is still a constant offset in the halo.
 //
 // A block adds up one part of the pieces, for FILTER_WARPGROUPS x COLUMN_WARPGROUPS warpgroups. A warpgroup has 64
 // filters and SLABS slabs of 64 columns: one for each of some taps, or where a halo has one tap, further channels.
+// Slabs of 32 make a smaller tile, and so fewer parts to add up.
+//
+// BUNDLED small groups count as one, of which only the blocks on the diagonal are stored.
 //
 //   consumers | a warp that asks the TMA, if any does | the input's loaders | the gradient's loaders
 #include "gradient/parts.cuh"
@@ -28,11 +31,12 @@ struct alignas(64) Params {
 
 constexpr int CONSUMER_WARPS = 4 * Config::FILTER_WARPGROUPS * Config::COLUMN_WARPGROUPS,
               TILE_SLABS = Config::COLUMN_WARPGROUPS * Config::SLABS;
-constexpr int TILE_TAPS = Config::SLABS_ARE_TAPS ? TILE_SLABS : 1, SLAB_CHUNKS = 64 / input::CHUNK_CHANNELS;
+constexpr int TILE_TAPS = Config::SLABS_ARE_TAPS ? TILE_SLABS : 1,
+              SLAB_CHUNKS = Config::SLAB_COLUMNS / input::CHUNK_CHANNELS, FILTER_CHUNKS = 64 / gradient::CHUNK_CHANNELS;
 // The last tile of a halo's taps ends with them, so it may repeat some of the one before. It does not store those.
 constexpr int HALO_TILES = (input::HALO_TAPS + TILE_TAPS - 1) / TILE_TAPS;
 constexpr int INPUT_CHUNKS = TILE_SLABS / TILE_TAPS * SLAB_CHUNKS,
-              GRADIENT_CHUNKS = Config::FILTER_WARPGROUPS * SLAB_CHUNKS;
+              GRADIENT_CHUNKS = Config::FILTER_WARPGROUPS * FILTER_CHUNKS;
 
 struct Work {
   Index group, part, first_piece, end_piece;
@@ -91,12 +95,12 @@ DEVICE Ring for_each_stage(Ring ring, Visit visit) {
 
 DEVICE void consume(const Params& params, const Work& work, int warpgroup, int thread) {
   const int first_slab = warpgroup / Config::FILTER_WARPGROUPS * Config::SLABS,
-            filter_chunk = warpgroup % Config::FILTER_WARPGROUPS * SLAB_CHUNKS;
+            filter_chunk = warpgroup % Config::FILTER_WARPGROUPS * FILTER_CHUNKS;
   u32 slabs[Config::SLABS];
 #pragma unroll
   for (int i = 0; i < Config::SLABS; i++) {
     const int tap = work.first_tap + first_slab + i;
-    slabs[i] = Config::SLABS_ARE_TAPS ? input::slot_of_tap(params.tiling, tap) * 128
+    slabs[i] = Config::SLABS_ARE_TAPS ? input::slot_of_tap(params.tiling, tap) * input::Config::ROW_BYTES
                                       : (first_slab + i) * SLAB_CHUNKS * input::Config::HALO_BYTES;
   }
 
@@ -119,12 +123,13 @@ DEVICE void consume(const Params& params, const Work& work, int warpgroup, int t
 
   const input::Problem& p = params.problem;
   products.for_each_run([&](int slab, int row, int column, const auto& sums) {
-    const Index filter = Index(work.filter_chunk + filter_chunk) * input::CHUNK_CHANNELS + row;
+    const Index filter = Index(work.filter_chunk + filter_chunk) * gradient::CHUNK_CHANNELS + row;
     const int tile_tap = (first_slab + slab) * Config::SLABS_ARE_TAPS;
     const int tap = work.outer_tap * input::HALO_TAPS + work.first_tap + tile_tap;
-    const Index channel =
+    Index channel =
         Index(work.input_chunk) * input::CHUNK_CHANNELS + (first_slab + slab) * !Config::SLABS_ARE_TAPS * 64 + column;
-    if (filter < Index(p.out_channels) && tile_tap >= work.repeated_taps)
+    if constexpr (Config::BUNDLED) channel -= u32(filter) / Config::GROUP_FILTERS * Config::GROUP_CHANNELS;
+    if (filter < Index(p.out_channels) && (!Config::BUNDLED || channel >= 0) && tile_tap >= work.repeated_taps)
       params.destination.store(p.output, p.workspace, work.part, work.group * Index(p.out_channels) + filter, tap,
                                channel, sums);
   });

@@ -89,18 +89,18 @@ struct Products {
     sync_warp();
   }
 
-  // Calls `visit(slab, row, column, sums)` for the thread's runs of adjacent columns.
+  // Calls `visit(slab, row, column, sums)` for the thread's runs of four adjacent columns.
   template <class Visit>
   DEVICE void for_each_run(Visit visit) const {
-    constexpr int RUN = Columns::BY_LANE ? 4 : 2;
 #pragma unroll
-    for (int n = 0; n < 32 * Config::SLABS; n += RUN) {
-      const int slab = n / 32, eight = n / 8 % 4, run = n % 8 / RUN;
-      float sums[RUN];
+    for (int n = 0; n < 32 * Config::SLABS; n += 4) {
+      const int slab = n / 32, eight = n / 8 % 4, run = n / 4 % 2;
+      float sums[4];
 #pragma unroll
-      for (int i = 0; i < RUN; i++)
-        sums[i] = acc[slab][eight / 2][Columns::BY_LANE ? i : run][eight % 2 * 2 + (Columns::BY_LANE ? run : i)];
-      const int column = Columns::channel(Columns::BY_LANE ? 0 : run, thread % 4 * 2 + (Columns::BY_LANE ? run : 0));
+      for (int i = 0; i < 4; i++)
+        sums[i] = acc[slab][eight / 2][Columns::BY_LANE ? i : 2 * run + i / 2]
+                     [eight % 2 * 2 + (Columns::BY_LANE ? run : i % 2)];
+      const int column = Columns::BY_LANE ? Columns::channel(0, thread % 4 * 2 + run) : 16 * run + trade_pairs(sums);
       visit(slab, thread / 64 * 32 + Rows::channel(eight, thread % 32 / 4), thread / 32 % 2 * 32 + column, sums);
     }
   }

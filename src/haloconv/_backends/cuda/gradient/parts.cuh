@@ -15,6 +15,18 @@ DEVICE Index share_start(Index pieces, Index parts, Index part) {
   return part * (pieces / parts) + lesser(part, pieces % parts);
 }
 
+// A lane has two pairs of sums, at columns 2 t and 8 + 2 t, as the tensor cores leave them. It trades one with its
+// neighbour for a run of four, so that a quad stores whole sectors even in 16 bits. Returns the run's first column.
+DEVICE int trade_pairs(float (&sums)[4]) {
+  const int lane = thread_index() % 32, is_odd = lane % 2;
+#pragma unroll
+  for (int e = 0; e < 2; e++) {
+    const float taken = as_float(shuffle(as_bits(is_odd ? sums[e] : sums[2 + e]), lane ^ 1));
+    sums[e] = is_odd ? taken : sums[e], sums[2 + e] = is_odd ? sums[2 + e] : taken;
+  }
+  return is_odd * 8 + lane % 4 / 2 * 4;
+}
+
 struct GradientParts {
   Divisor channels;  // of one group
   i64 filters;       // of all groups

@@ -32,7 +32,8 @@ DEVICE void add_products(Sums& sums, const Problem& p, const Window& window, con
     const Index offset = row * Index(strides.axis[Y]) + column * Index(strides.axis[X]) + k * Index(strides.channel);
     gradients[row][k / CHANNEL_RUN][column / PIXEL_RUN] = load_global<BYTES>(first + offset, exists);
   }
-  window.slide(p, input, [&](int row, int k, int column, int r, int s, int c, float pixel) {
+  auto nothing = [] {};
+  window.slide(p, input, nothing, [&](int row, int k, int column, int r, int s, int c, float pixel) {
     const float gradient =
         widen<Input>(gradients[row][k / CHANNEL_RUN][column / PIXEL_RUN], k % CHANNEL_RUN + column % PIXEL_RUN);
     float& sum = sums[k][(r * Config::INNER_TAPS(X) + s) * FILTER_CHANNELS + c];

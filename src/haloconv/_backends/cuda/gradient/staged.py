@@ -16,7 +16,7 @@ from haloconv._backends.cuda.common.source import Config, namespace, wgmma_macro
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.gradient import copies, parts
 from haloconv._backends.cuda.gradient.spec import GradientChoice, GradientSpec
-from haloconv._backends.cuda.gradient.stages import SLAB, GradientConfig, Stages, accesses, as_input
+from haloconv._backends.cuda.gradient.stages import SLAB, GradientConfig, Stages, accesses, as_input, bundled
 from haloconv._backends.cuda.halo import spec as halo
 from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, TMA, TRANSPOSING
 from haloconv._backends.cuda.halo.cost import thread_cycles
@@ -28,7 +28,7 @@ from haloconv._core.layers import layer_of
 from haloconv._core.problem import Problem, ceil_div, round_up
 
 # Filter warpgroups, column warpgroups and slabs.
-_POINTWISE_WARPGROUPS = ((2, 1, 4), (2, 1, 2), (2, 1, 1), (1, 2, 2), (1, 2, 1), (1, 1, 1))
+_POINTWISE_WARPGROUPS = ((2, 1, 4), (2, 1, 3), (2, 1, 2), (2, 1, 1), (1, 2, 2), (1, 2, 1), (1, 1, 1))
 _SPARE_REGISTERS = 32  # beside a consumer's sums
 _PIECE_SIZES_TRIED = {True: 3, False: 1}  # in a wide search, and in a narrow one
 
@@ -45,7 +45,7 @@ ASYNC_FACTOR = 1.81
 REGISTERS_FACTOR = 2.65
 REQUEST_CYCLES = 132.0  # for a stage, whatever its size
 LOAD_LATENCY = 287.0
-STORE_CYCLES = 0.208  # for a sum
+STORE_CYCLES = 0.208  # for a sum in float32
 SCATTERED_CYCLES = 2.03  # the same where it goes to the gradient itself, whose taps are adjacent
 START_CYCLES = 2770.0
 MEMORY_FACTOR = 1.16
@@ -57,8 +57,9 @@ def _piece_cycles(kernel: str, stages: Stages) -> float:
     config, pairs = stages.config, list(zip(stages.arrays, stages.chunks, strict=True))
     slabs = stages.warpgroups * config.slabs * config.piece_pixels // 16
     stored = sum(chunks * a.halo_bytes * (1 if a.config.loader == TMA else 3) for a, chunks in pairs)
-    reading = slabs * 16 * (1 + 1 / stages.product_slabs) + stored / 128
-    multiplying = max(slabs * 32 * PRODUCT_FACTOR, reading * SHARED_FACTOR) + PIECE_CYCLES / stages.warpgroups
+    width = config.slab_columns / SLAB
+    reading = slabs * 16 * (width + 1 / stages.product_slabs) + stored / 128
+    multiplying = max(slabs * 32 * width * PRODUCT_FACTOR, reading * SHARED_FACTOR) + PIECE_CYCLES / stages.warpgroups
     if kernel == "mma":
         steps = slabs * stages.accesses[0].operand_bytes / 2
         tensor = steps * SLAB * SLAB * 16 / stages.accesses[0].target.rates.mma_rate
@@ -95,13 +96,13 @@ class StagedSpec(GradientSpec[GradientConfig]):
 
     @property
     def macros(self) -> str:
-        own = wgmma_macros(SLAB * self.stages.product_slabs) if self.kernel == "wgmma" else ""
+        own = wgmma_macros(self.config.slab_columns * self.stages.product_slabs) if self.kernel == "wgmma" else ""
         return f"#define TWO_HALOS\n#define ARCH {self.target.capability}\n{own}"
 
     @property
     def tile(self) -> tuple[int, int, int, int]:
         config = self.config
-        return SLAB * config.filter_warpgroups, 1, SLAB * config.column_warpgroups * config.slabs, config.piece_pixels
+        return SLAB * config.filter_warpgroups, 1, self.stages.columns, config.piece_pixels
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -122,7 +123,8 @@ class StagedSpec(GradientSpec[GradientConfig]):
         return text
 
     def constants(self, large: bool) -> Config:
-        stages, config = self.stages, self.config
+        stages, config, layer = self.stages, self.config, self.layer
+        is_bundled = bundled(layer).groups < layer.groups
         return parts.constants(launched(self.layer), self.in_parts) | {
             "Input": self.layer.input.dtype,
             "Index": "int64" if large else "int32",
@@ -130,6 +132,10 @@ class StagedSpec(GradientSpec[GradientConfig]):
             "FILTER_WARPGROUPS": config.filter_warpgroups,
             "COLUMN_WARPGROUPS": config.column_warpgroups,
             "SLABS": config.slabs,
+            "SLAB_COLUMNS": config.slab_columns,
+            "BUNDLED": is_bundled,
+            "GROUP_CHANNELS": layer.in_channels if is_bundled else 1,
+            "GROUP_FILTERS": layer.out_channels if is_bundled else 1,
             "SLABS_ARE_TAPS": stages.slabs_are_taps,
             "PRODUCT_SLABS": stages.product_slabs,
             "SLAB_APART_BYTES": stages.slab_apart_bytes or 16,
@@ -175,9 +181,9 @@ class StagedChoice(GradientChoice[StagedSpec]):
 
     def estimate(self) -> float:
         split, target = self.parts, self.spec.target
-        storing = math.prod(self.tile[:3]) * (
-            SCATTERED_CYCLES if split.taps_fastest and split.count == 1 else STORE_CYCLES
-        )
+        whole = SCATTERED_CYCLES if split.taps_fastest else STORE_CYCLES * self.problem.weight.item_bytes / 4
+        stored = math.prod(self.tile[:3]) * bundled(self.problem).groups / self.problem.groups
+        storing = stored * (STORE_CYCLES if split.count > 1 else whole)
         waves = ceil_div(math.prod(self.spec.stages.grid) * split.count, target.sms)
         multiplying = waves * ceil_div(self.pieces, split.count) * self.spec.rates
         busy = cost.overlapped(
@@ -194,7 +200,8 @@ class StagedChoice(GradientChoice[StagedSpec]):
     @property
     def _loads(self) -> list[tuple[Any, Problem, Grid]]:
         """The layout, problem and grid of each array's loader."""
-        pairs = zip(self.spec.stages.arrays, (self.problem, as_input(self.problem)), strict=True)
+        seen = bundled(self.problem)
+        pairs = zip(self.spec.stages.arrays, (seen, as_input(seen)), strict=True)
         return [(layout, problem, Grid.of(layout, problem)) for layout, problem in pairs]
 
     @property
@@ -212,14 +219,14 @@ class StagedChoice(GradientChoice[StagedSpec]):
 
     @property
     def maps(self) -> tuple[TensorMap | None, ...]:
-        input, gradient = self.spec.stages.arrays
-        return input_map(input, self.problem), input_map(gradient, as_input(self.problem), "weight")
+        input, gradient = self._loads
+        return input_map(*input[:2]), input_map(*gradient[:2], "weight")
 
 
 def _warpgroups(problem: Problem, taps: int) -> list[tuple[int, int, int]]:
     filters, channels = ceil_div(problem.out_channels, SLAB), ceil_div(problem.in_channels, SLAB)
     if taps == 1:
-        return [t for t in _POINTWISE_WARPGROUPS if t[0] <= filters and t[1] * t[2] < 2 * channels][:3]
+        return [t for t in _POINTWISE_WARPGROUPS if t[0] <= filters and t[1] * t[2] < 2 * channels][:4]
     warpgroups = [
         (f, j, slabs)
         for f, j, slabs in itertools.product((1, 2, 3), (1, 2, 3), (1, 2, 3, 4))
@@ -257,7 +264,7 @@ def _staffed(kernel: str, bare: Stages) -> Stages | None:
     able = [
         each
         for each in options
-        if each.registers >= max(32 * bare.config.slabs + _SPARE_REGISTERS, 96)
+        if each.registers >= max(bare.config.slab_columns // 2 * bare.config.slabs + _SPARE_REGISTERS, 96)
         and all(array.fits_registers for array in each.arrays)
         and each.shared_bytes <= most_bytes
     ]
@@ -279,8 +286,10 @@ def _specs(
         access.needs(bare.shape, loader) for access, loader in zip(bare.accesses, bare.loaders, strict=True)
     )
     needs = Alignment(input.input_run, gradient.input_run, tma_input=input.tma_input, tma_output=gradient.tma_input)
-    for filters, columns, slabs in _warpgroups(bare.accesses[0].layer, bare.accesses[0].taps):
-        config = piece._replace(filter_warpgroups=filters, column_warpgroups=columns, slabs=slabs)
+    tiles = _warpgroups(bare.accesses[0].layer, bare.accesses[0].taps)
+    widths = (SLAB, SLAB // 2)[: 1 + (kernel == "wgmma" and bare.slabs_are_taps)]
+    for (filters, columns, slabs), width in itertools.product(tiles, widths):
+        config = piece._replace(filter_warpgroups=filters, column_warpgroups=columns, slabs=slabs, slab_columns=width)
         if stages := _staffed(kernel, Stages(accesses(layer, target, needs, config), config)):
             specs += [
                 StagedSpec(kernel, layer, target, stages.config, needs, split, copying) for split in (False, True)

@@ -14,7 +14,7 @@ from haloconv._core.caches import cached
 from haloconv._core.problem import Axis, Problem, ceil_div, round_up
 
 SLAB = 64  # channels: the side of a warpgroup's slab
-_ROW_BYTES = 128  # of a stage
+_ROW_BYTES = 128  # of a stage with whole slabs
 
 
 class GradientConfig(NamedTuple):
@@ -28,6 +28,7 @@ class GradientConfig(NamedTuple):
     stages: int = 2  # in pieces
     raw_stages: int = 2
     outer_axes: int = 0  # see `halo/tiling.cuh`
+    slab_columns: int = SLAB  # or half of that, for `wgmma` where slabs are taps
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,24 @@ def as_input(problem: Problem) -> Problem:
     return Problem(tuple(Axis(size, 1) for size in gradient.shape[2:]), gradient, weight, gradient, problem.groups)
 
 
+@functools.lru_cache(maxsize=64)
+def bundled(problem: Problem) -> Problem:
+    """As the loaders see it: with as many groups in one as fit a slab. Threads store runs of four channels."""
+    fitting = SLAB // max(problem.in_channels, problem.out_channels) if problem.in_channels % 4 == 0 else 1
+    count = max((n for n in range(2, fitting + 1) if problem.groups % n == 0), default=1)
+    filters, channels, *taps = problem.weight.shape
+    weight = replace(problem.weight, shape=(filters, channels * count, *taps))
+    return replace(problem, weight=weight, groups=problem.groups // count)
+
+
 def accesses(layer: Problem, target: Target, alignment: Alignment, config: GradientConfig) -> tuple[Access, Access]:
     """With the loaders of the GPU's own halo kernel, whichever way it multiplies."""
     of_input = Alignment(alignment.input_run, tma_input=alignment.tma_input)
     of_gradient = Alignment(alignment.output_run, tma_input=alignment.tma_output)
     kernel, use = "wgmma" if target.rates.wgmma_rate else "mma", Use(0, config.piece_rows > 1, rounds_itself=True)
     return (
-        access_of(kernel, layer, target, of_input, use._replace(outer_axes=config.outer_axes)),
-        access_of(kernel, as_input(layer), target, of_gradient, use),
+        access_of(kernel, bundled(layer), target, of_input, use._replace(outer_axes=config.outer_axes)),
+        access_of(kernel, as_input(bundled(layer)), target, of_gradient, use),
     )
 
 
@@ -101,15 +112,24 @@ class Stages:
         return self.config.column_warpgroups * self.config.slabs if self.slabs_are_taps else 1
 
     @property
+    def columns(self) -> int:
+        return self.config.slab_columns * self.config.column_warpgroups * self.config.slabs
+
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        """Of each array's stages."""
+        return _ROW_BYTES * self.config.slab_columns // SLAB, _ROW_BYTES
+
+    @property
     def channels(self) -> tuple[int, int]:
         """Of a tile: of the input, and of the gradient."""
-        config = self.config
-        return SLAB * config.column_warpgroups * config.slabs // self.tile_taps, SLAB * config.filter_warpgroups
+        return self.columns // self.tile_taps, SLAB * self.config.filter_warpgroups
 
     @property
     def chunks(self) -> tuple[int, ...]:
         """The stages that those take for a piece."""
-        return tuple(count * self.accesses[0].operand_bytes // _ROW_BYTES for count in self.channels)
+        pairs = zip(self.channels, self.row_bytes, strict=True)
+        return tuple(count * self.accesses[0].operand_bytes // row_bytes for count, row_bytes in pairs)
 
     @property
     def warpgroups(self) -> int:
@@ -130,10 +150,11 @@ class Stages:
     @cached
     def arrays(self) -> tuple[ArrayLayout, ...]:
         config, layouts = self.config, []
-        parts = zip(self.accesses, self.loaders, (config.input_warps, config.gradient_warps), self.chunks, strict=True)
-        for access, loader, warps, chunks in parts:
+        loading = config.input_warps, config.gradient_warps
+        parts = zip(self.accesses, self.loaders, loading, self.chunks, self.row_bytes, strict=True)
+        for access, loader, warps, chunks, row_bytes in parts:
             warps += 1 + (loader in (TMA, TRANSPOSING))  # the halo kernel counts its filter's warp too
-            halo = HaloConfig(self.shape, loader, warps, _ROW_BYTES, 1, 0, 0)
+            halo = HaloConfig(self.shape, loader, warps, row_bytes, 1, 0, 0)
             raw_stages = config.raw_stages * (loader == TRANSPOSING)
             halo = halo._replace(halo_stages=config.stages * chunks, filter_stages=0, raw_stages=raw_stages)
             layouts.append(ArrayLayout(access, halo, self.registers))
@@ -159,7 +180,7 @@ class Stages:
         starts = (min(start, len(slots) - self.tile_taps) for start in range(0, len(slots), self.tile_taps))
         slots = [slot for start in starts for slot in slots[start : start + self.tile_taps]]
         gaps = {b - a for i, (a, b) in enumerate(itertools.pairwise(slots), start=1) if i % self.config.slabs}
-        return gaps.pop() * _ROW_BYTES if len(gaps) == 1 and min(gaps) > 0 else None
+        return gaps.pop() * self.row_bytes[0] if len(gaps) == 1 and min(gaps) > 0 else None
 
     @property
     def product_slabs(self) -> int:

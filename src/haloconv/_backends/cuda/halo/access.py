@@ -109,11 +109,10 @@ class Access:
     def filter_major(self) -> Operand | None:
         """As [filter][channel][row][tap], a filter that wgmma transposes, as it can those of an input's gradient.
 
-        Its output channels are adjacent, and a line is 64 of them. These counts fill whole lines, and never get swapped
-        tiles. Taps may run backwards.
+        Its output channels are adjacent, and a line is 32 or 64 of them. Taps may run backwards.
         """
         layer = self.layer
-        fills = (layer.out_channels == 64 or layer.out_channels % 128 == 0) and layer.in_channels % 16 == 0
+        fills = layer.out_channels % 32 == 0 and layer.in_channels % 16 == 0
         suits = self.has_tma and self.operand_bytes == 2 and layer.groups == 1 and fills
         if not suits or self.subpixel or layer.weight.folds or not self._is_ready(layer.weight.dtype, False):
             return None
@@ -121,6 +120,10 @@ class Access:
             return None
         forwards = replace(rows, strides=(*rows.strides[:2], *map(abs, rows.strides[2:])))
         return rows if tma_reaches(forwards, 0, rows.shape[1]) else None
+
+    def filter_line(self, shape: Shape) -> int:
+        """The filters in a line of `filter_major`'s stages."""
+        return math.gcd(self.layer.out_channels, shape.consumer_channels, 64)
 
     @cached
     def packing(self) -> Packing | None:

@@ -53,7 +53,7 @@ def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
 def _swapped_shapes(access: Access, rows: int) -> Iterator[Shape]:
     """Where they leave fewer channels empty than tiles of 128 do."""
     filters = access.layer.out_channels
-    channels = round_up(ceil_div(filters, ceil_div(filters, _MOST_SWAPPED_CHANNELS)), 16)
+    channels = round_up(ceil_div(filters, ceil_div(filters, _MOST_SWAPPED_CHANNELS)), 32 if access.filter_major else 16)
     if channels % 64 == 0 or round_up(filters, channels) >= round_up(filters, 128 if filters > 64 else 64):
         return
     for pixels, pieces in itertools.product((256, 192, 128, 64), (2, 1)):

@@ -298,9 +298,12 @@ def pack_cycles(moved_bytes: int, target: Target) -> float:
 def rates(layout: Layout) -> Rates:
     access, config, weight, packing = layout.access, layout.config, layout.access.given.weight, layout.access.packing
     input_bytes = _input_bytes(access, layout.tiling) * min(layout.chunk_channels, access.layer.in_channels)
+    filter_rows = layout.filter_rows
+    if access.filter_major:
+        filter_rows = filter_rows * layout.chunk_channels // access.filter_line(config.shape)
     return Rates(
         input_bytes / _input_row_bytes(layout) * INPUT_ROW_CYCLES,
-        access.planes * access.taps * layout.filter_rows * FILTER_ROW_CYCLES,
+        access.planes * access.taps * filter_rows * FILTER_ROW_CYCLES,
         access.taps // config.stage_taps * REQUEST_CYCLES,
         *_zero_fill_cycles(layout),
         thread_cycles(layout),

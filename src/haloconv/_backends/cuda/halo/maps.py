@@ -59,12 +59,13 @@ def _image_map(
 
 
 def _filter_major_map(layout: Layout, filter: Operand) -> TensorMap:
-    """Axes are (64 filters, channel, slab of filters, tap, row of taps), all in the order of their addresses."""
+    """Axes are (a line of filters, channel, slab of filters, tap, row of taps), all in the order of their addresses."""
     (filters, channels, rows, taps), (_, channel, row, tap) = filter.shape, filter.strides
-    strides = (2 * channel, 128, 2 * abs(tap) or 16, 2 * abs(row) or 16)
-    box = (64, layout.chunk_channels, layout.filter_rows // 64, 1, 1)
-    sizes = (64, channels, filters // 64, taps, rows)
-    return TensorMap("weight", filter.dtype, sizes, strides, box, 128, offset=filter.extent[0])
+    line = layout.access.filter_line(layout.config.shape)
+    strides = (2 * channel, 2 * line, 2 * abs(tap) or 16, 2 * abs(row) or 16)
+    box = (line, layout.chunk_channels, layout.filter_rows // line, 1, 1)
+    sizes = (line, channels, filters // line, taps, rows)
+    return TensorMap("weight", filter.dtype, sizes, strides, box, 2 * line, offset=filter.extent[0])
 
 
 def _filter_map(layout: Layout) -> TensorMap:

@@ -147,6 +147,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
             "MOMENTS": access.gathers_moments(shape),
             "OUTPUT_RUN": access.output_run(shape),
             "FILTER_MAJOR": access.filter_major is not None,
+            "FILTER_LINE": access.filter_line(shape) if access.filter_major else 64,
             "TAPS_BACKWARDS": backwards,
             "GATHERS": access.gathers,
             "SWAPPED": access.is_swapped(shape),

@@ -16,7 +16,7 @@ using Accumulators = float[Config::CONSUMER_CHANNELS * Config::CONSUMER_PIXELS /
 
 // A stage is [plane][tap][FILTER_ROWS output channels][DEPTH_BYTES]. The TMA is slow to fill in zeros, so where a
 // layer has fewer channels than the tile, so has the stage. The other rows multiply whatever follows, and are never
-// stored. With FILTER_MAJOR, each 64 of them lie transposed, as [CHUNK_CHANNELS][64 output channels].
+// stored. With FILTER_MAJOR, each FILTER_LINE of them lie transposed, as [CHUNK_CHANNELS][FILTER_LINE].
 struct FilterLoader {
   static constexpr int THREADS = 1;
 
@@ -30,7 +30,7 @@ struct FilterLoader {
         const int row = place(0, tap / Config::TAPS(X), ALL_TAPS / Config::TAPS(X)),
                   column = place(1, tap % Config::TAPS(X), Config::TAPS(X));
         tensor_load(ring.stage() + i * Config::FILTER_ROWS * DEPTH_BYTES, params.filter_map,
-                    {0, chunk * CHUNK_CHANNELS, int(tile.channel) / 64, column, row}, ring.full());
+                    {0, chunk * CHUNK_CHANNELS, int(tile.channel) / Config::FILTER_LINE, column, row}, ring.full());
       }
     } else {
       tensor_load(ring.stage(), params.filter_map,
@@ -39,11 +39,12 @@ struct FilterLoader {
   }
 };
 
-static_assert(!(Config::FILTER_MAJOR && Config::SWAPPED));
-
 struct MainLoop {
   static constexpr int FRAGMENTS = sizeof(Accumulators) / sizeof(float[WGMMA_COLUMNS / 2]);
   static constexpr bool ASYNCHRONOUS = !Config::GATHERS;  // the products may outlast their step
+
+  static constexpr bool TRANSPOSES_ROWS = Config::FILTER_MAJOR && !Config::SWAPPED,
+                        TRANSPOSES_COLUMNS = Config::SWAPPED ? Config::FILTER_MAJOR : Config::PIXEL_MAJOR;
 
   static DEVICE void begin() { wgmma_fence(); }
   static DEVICE void commit() { wgmma_commit(); }
@@ -94,15 +95,15 @@ struct MainLoop {
         };
         auto channels = [&](int first) {
           const u32 rows = filter + (tap * Config::FILTER_ROWS + first) * DEPTH_BYTES;
-          return Config::FILTER_MAJOR ? descriptor<128>(rows + depth / 2 * 128, 8 * 128)
+          constexpr int LINE = 2 * Config::FILTER_LINE;
+          return Config::FILTER_MAJOR ? descriptor<LINE>(rows + depth / 2 * LINE, 8 * LINE, CHUNK_CHANNELS * LINE)
                                       : descriptor<DEPTH_BYTES>(rows + depth, 8 * DEPTH_BYTES);
         };
         const u64 columns = Config::SWAPPED ? channels(0) : positions(0);
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++) {
           const u64 rows = Config::SWAPPED ? positions(8 * i) : channels(64 * i);
-          wgmma<Operand, Config::FILTER_MAJOR, Config::PIXEL_MAJOR && !Config::GATHERS>(acc[i], rows, columns,
-                                                                                        add || tap || depth);
+          wgmma<Operand, TRANSPOSES_ROWS, TRANSPOSES_COLUMNS>(acc[i], rows, columns, add || tap || depth);
         }
       }
     }
