@@ -50,7 +50,9 @@ def problem_of(case: Case, mode: str, fused: bool) -> Problem:
 
 
 def key_of(choice: Any) -> str:
-    binding = choice.grid.shared_tiles > 0 if isinstance(choice, HaloChoice) else None
+    binding = None
+    if isinstance(choice, HaloChoice):
+        binding = "narrowed" if choice.grid.spare_columns else choice.grid.shared_tiles > 0
     binding = (choice.parts.count, choice.spec.copies) if isinstance(choice, staged.StagedChoice) else binding
     binding = (
         (choice.parts.count, False) if isinstance(choice, sliding.SlidingChoice | planar.PlanarChoice) else binding

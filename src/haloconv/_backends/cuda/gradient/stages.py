@@ -41,6 +41,10 @@ class ArrayLayout(Layout):
     def registers(self) -> tuple[int, int]:
         return self.loader_registers, self.loader_registers
 
+    @cached
+    def narrows(self) -> bool:
+        return False
+
     @property
     def loaded_parts(self) -> int:
         """Channels that are absent need no zeros, as nothing that they reach is stored."""

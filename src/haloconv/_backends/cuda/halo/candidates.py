@@ -264,6 +264,5 @@ def _candidates(access: Access, problem: Problem, search: Search) -> Iterator[Ha
     )
     for specs in itertools.islice(filter(None, each), _SHAPES_TRIED[search.wide]):
         for spec in specs:
-            yield from (
-                choice for choice in spec.choices(problem) if spec.config.stream_k == (choice.grid.shared_tiles > 0)
-            )
+            own = (each for each in spec.choices(problem) if spec.config.stream_k == (each.grid.shared_tiles > 0))
+            yield from own if search.wide else sorted(own, key=lambda choice: choice.seconds)[:1]

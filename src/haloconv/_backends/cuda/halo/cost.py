@@ -13,64 +13,65 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 
 # The main loop.
 WGMMA_FACTOR = 1.33  # over the tensor cores' nominal time, as the GPU slows its clock to stay within its power
-MMA_FACTOR = 0.934
+MMA_FACTOR = 0.957
 MMA_SHARED_FACTOR = 2.23  # over the time of moving 128 bytes a cycle through shared memory
-FEW_WARPS_FACTOR = 0.231  # more, with only one warp to each scheduler
-MMA_STEP_CYCLES = 163.0  # that a consumer loses between two steps, which another consumer can use
-MMA_DRAIN_CYCLES = 114.0  # of a step, which no other consumer uses
-GATHER_CYCLES = 257.0  # the same where it gathers a step's pixels into registers
+FEW_WARPS_FACTOR = 0.209  # more, with only one warp to each scheduler
+MMA_STEP_CYCLES = 171.0  # that a consumer loses between two steps, which another consumer can use
+MMA_DRAIN_CYCLES = 96.2  # of a step, which no other consumer uses
+GATHER_CYCLES = 284.0  # the same where it gathers a step's pixels into registers
 SPLIT_CYCLES = 34.6  # of a step, for each accumulator of a thread, where float32 is split
-BUSY_LOADERS_FACTOR = 0.116  # more beside six transposing warps
-PRODUCT_LATENCY = 57.1  # from one wgmma to the next on the same accumulators
+BUSY_LOADERS_FACTOR = 0.118  # more beside six transposing warps
+PRODUCT_LATENCY = 57.0  # from one wgmma to the next on the same accumulators
 # Loading.
-LOAD_LATENCY = 396.0
-RING_MISS_FACTOR = 0.968  # more where loads miss the L2 cache
-REQUEST_CYCLES = 54.4  # for a stage, whatever its size
-INPUT_ROW_CYCLES = 1.24  # for a request to the L2 cache, while all SMs are loading
-FILTER_ROW_CYCLES = 0.914
-ZERO_ROW_CYCLES = 2.31  # of the TMA, for a row that lies outside its array
-CUT_ROW_CYCLES = 10.9  # the same where the channels end within it
-RAW_STAGE_CYCLES = 164.0
-RAW_AHEAD_FACTOR = 0.551  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 6.68  # for a load or store of a transposing thread
+LOAD_LATENCY = 394.0
+RING_MISS_FACTOR = 0.952  # more where loads miss the L2 cache
+REQUEST_CYCLES = 53.5  # for a stage, whatever its size
+INPUT_ROW_CYCLES = 1.27  # for a request to the L2 cache, while all SMs are loading
+FILTER_ROW_CYCLES = 0.927
+PORT_BYTES = 72.0  # a cycle, that one SM takes in
+ZERO_ROW_CYCLES = 2.25  # of the TMA, for a row that lies outside its array
+CUT_ROW_CYCLES = 10.7  # the same where the channels end within it
+RAW_STAGE_CYCLES = 163.0
+RAW_AHEAD_FACTOR = 0.546  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 6.67  # for a load or store of a transposing thread
 PROLOGUE_CYCLES = 35.3
-ROUNDING_CYCLES = 10.1  # to FP8, where there is no prologue
-BATCH_LATENCY = 239.0  # of loads to registers
-RUN_LATENCY = 357.0  # more where they take runs of pixels
-MEMORY_LATENCY = 657.0  # more where they miss the L2 cache
-TASK_CYCLES = 10.8  # more for each load of a thread that is in flight with them
-MANY_TASKS_FACTOR = 0.18  # more for each task, as they crowd the registers
+ROUNDING_CYCLES = 10.3  # to FP8, where there is no prologue
+BATCH_LATENCY = 237.0  # of loads to registers
+RUN_LATENCY = 355.0  # more where they take runs of pixels
+MEMORY_LATENCY = 659.0  # more where they miss the L2 cache
+TASK_CYCLES = 10.9  # more for each load of a thread that is in flight with them
+MANY_TASKS_FACTOR = 0.179  # more for each task, as they crowd the registers
 SPLIT_LOAD_CYCLES = 17.9  # to split a float32
-LINE_CYCLES = 1.01  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 0.833
+LINE_CYCLES = 0.992  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 0.902
 ASYNC_CYCLES = 64.6  # for a copy of a thread
-SPARE_SHARE = 0.109  # of a task's time, if it has nothing to load
+SPARE_SHARE = 0.0758  # of a task's time, if it has nothing to load
 # The epilogue.
-TILE_CYCLES = 138.0
-PASS_CYCLES = 66.9
-STAGING_CYCLES = 3.46  # for an accumulator of a thread
-MOMENT_CYCLES = 14.3  # the same, to gather its moments
-CRAMPED_CYCLES = 21.0  # the same, where stream-K makes a consumer spill registers
-THREAD_STORE_CYCLES = 20.4  # for a store of a thread
-SPILL_CYCLES = 3.83  # for a pixel, where the addresses of those stores do not fit the registers
-STORE_BYTE_CYCLES = 0.0275
-STORE_LINE_CYCLES = 2.84
-CUT_LINE_CYCLES = 3.21  # more where the channels end within it
+TILE_CYCLES = 144.0
+PASS_CYCLES = 75.3
+STAGING_CYCLES = 3.33  # for an accumulator of a thread
+MOMENT_CYCLES = 13.1  # the same, to gather its moments
+CRAMPED_CYCLES = 21.1  # the same, where stream-K makes a consumer spill registers
+THREAD_STORE_CYCLES = 20.6  # for a store of a thread
+SPILL_CYCLES = 3.68  # for a pixel, where the addresses of those stores do not fit the registers
+STORE_BYTE_CYCLES = 0.0272
+STORE_LINE_CYCLES = 2.83
+CUT_LINE_CYCLES = 3.18  # more where the channels end within it
 PART_SECTOR_CYCLES = 1.57
 # The launch.
-START_CYCLES = 1120.0
-MAP_CYCLES = 482.0  # more until the TMA has its first input
-SECOND_BLOCK_CYCLES = 115.0
-FILL_SHARE = 0.434  # of a chunk's loading, before the first products
-SERIAL_SHARE = 0.358  # of memory's time for a block's first tile, which nothing overlaps
-STREAM_K_CYCLES = 1960.0  # for a kernel that has it, whether or not it shares tiles
+START_CYCLES = 1110.0
+MAP_CYCLES = 476.0  # more until the TMA has its first input
+SECOND_BLOCK_CYCLES = 104.0
+FILL_SHARE = 0.438  # of a chunk's loading, before the first products
+SERIAL_SHARE = 0.362  # of memory's time for a block's first tile, which nothing overlaps
+STREAM_K_CYCLES = 1970.0  # for a kernel that has it, whether or not it shares tiles
 HAND_ON_CYCLES = 1310.0
-COLLECT_BYTE_CYCLES = 0.0345
-PACK_CYCLES = 3540.0
+COLLECT_BYTE_CYCLES = 0.0346
+PACK_CYCLES = 3550.0
 PACK_FACTOR = 1.38  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.16
-TILE_SHARPNESS = 3.07
-MEMORY_SHARPNESS = 3.71
+LOAD_SHARPNESS = 1.15
+TILE_SHARPNESS = 3.12
+MEMORY_SHARPNESS = 3.68
 
 
 def _product_cycles(access: Access, shape: Shape) -> tuple[float, float]:
@@ -119,6 +120,8 @@ class Rates(NamedTuple):
 
     input_requests: float  # to the L2 cache, beside all other blocks'
     filter_requests: float
+    input_port: float  # through the SM's own port
+    filter_port: float
     stages: float  # to ask for them
     tma: float  # to fill in zeros
     overhang: float  # more, times the share of a box that lies outside the image
@@ -304,6 +307,8 @@ def rates(layout: Layout) -> Rates:
     return Rates(
         input_bytes / _input_row_bytes(layout) * INPUT_ROW_CYCLES,
         access.planes * access.taps * filter_rows * FILTER_ROW_CYCLES,
+        input_bytes / PORT_BYTES,
+        access.planes * access.taps * layout.filter_rows * layout.depth_bytes / PORT_BYTES,
         access.taps // config.stage_taps * REQUEST_CYCLES,
         *_zero_fill_cycles(layout),
         thread_cycles(layout),
@@ -321,13 +326,13 @@ def rates(layout: Layout) -> Rates:
 # ---- And from a size.
 
 
-def _segment_cycles(rate: Rates, chunks: int, loading: float, sharing: int) -> float:
+def _segment_cycles(rate: Rates, chunks: int, loading: float, storing: float, sharing: int) -> float:
     """For some chunks of a tile and its epilogue, where so many blocks share an SM."""
     epilogue = rate.epilogue
     consuming = cost.overlapped(
         chunks * rate.busy * sharing + epilogue / sharing, chunks * rate.alone + epilogue, sharpness=8
     )
-    moving = chunks * loading + rate.storing * sharing + epilogue
+    moving = chunks * loading + storing * sharing + epilogue
     return cost.overlapped(consuming, moving, sharpness=TILE_SHARPNESS)
 
 
@@ -335,21 +340,23 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
     target, config, chunks = layout.access.target, layout.config, layout.chunks
     memory, cached = cost.memory(problem, target)
     sharing, slots = ceil_div(grid.blocks, target.sms), target.sms * config.resident
-    filled = 1 - grid.spare_slots / layout.tiling.phase_slots
+    filled = 1 - grid.spare_slots / layout.tiling.phase_slots - grid.spare_columns / layout.tiling.halo[1]
+    pixels = config.shape.pixels - grid.spare_columns * config.shape.rows * config.shape.pieces
     requests = (rate.input_requests * filled + rate.filter_requests) * min(grid.blocks / target.sms, 1)
     steps = ceil_div(grid.tiles * chunks, grid.blocks) * layout.access.taps // config.stage_taps
-    outside = 1 - problem.pixels / (grid.pixel_tiles * config.shape.pixels * (4 if layout.access.subpixel else 1))
+    outside = 1 - problem.pixels / (grid.pixel_tiles * pixels * (4 if layout.access.subpixel else 1))
     loading = cost.overlapped(
         (requests + rate.stages) * sharing,
-        (rate.tma + rate.overhang * outside) * sharing,
+        (rate.tma + rate.overhang * filled * outside) * sharing,
         (rate.threads + rate.missed * (1 - cached)) * (filled + (1 - filled) * SPARE_SHARE),
         rate.waiting * (steps > config.filter_stages) * (1 + RING_MISS_FACTOR * (1 - cached)),
         sharpness=LOAD_SHARPNESS,
     )
+    loading = cost.overlapped(loading, (rate.input_port * filled + rate.filter_port) * sharing, sharpness=8)
     waves = ceil_div(grid.tiles - grid.shared_tiles, slots)
-    cycles = waves * _segment_cycles(rate, chunks, loading, sharing)
+    cycles = waves * _segment_cycles(rate, chunks, loading, rate.storing * pixels / config.shape.pixels, sharing)
     if grid.shared_tiles:
-        cycles += _segment_cycles(rate, grid.share, loading, sharing) + HAND_ON_CYCLES + rate.record
+        cycles += _segment_cycles(rate, grid.share, loading, rate.storing, sharing) + HAND_ON_CYCLES + rate.record
         cycles += chunks / grid.share * rate.record
     cycles += SERIAL_SHARE * memory / ceil_div(grid.tiles, slots)
     start = rate.start + FILL_SHARE * loading + SECOND_BLOCK_CYCLES * (sharing - 1)

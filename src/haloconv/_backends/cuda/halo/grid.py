@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from haloconv._backends.cuda.halo.layout import Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, planes_of
-from haloconv._core.problem import Problem, ceil_div
+from haloconv._core.problem import Problem, ceil_div, round_up
 
 _MOST_HELPERS = 4  # of one tile, as its last block reads their accumulators one after another
 
@@ -18,6 +18,7 @@ class Grid(NamedTuple):
     spare_slots: int  # of a flat piece, which the image is too narrow to need; below 0 if it is too wide
     shared_tiles: int = 0  # stream-K deals out by chunks the tiles of a last, partial wave
     share: int = 1  # a block's chunks of those
+    spare_columns: int = 0  # of a box
 
     @staticmethod
     def of(layout: Layout, problem: Problem) -> "Grid":
@@ -26,6 +27,19 @@ class Grid(NamedTuple):
         tiles = access.layer.groups * layout.channel_tiles * pixel_tiles
         spare = config.flat_reach - access.flat_reach(planes) if config.shape.piece_rows == FLAT else 0
         return Grid(rows, columns, pixel_tiles, tiles, min(tiles, access.target.sms * config.resident), spare)
+
+    def narrowed(self, layout: Layout, problem: Problem) -> "Grid | None":
+        """With the narrowest boxes that take no more waves. None where those are the whole ones."""
+        shape, slots = layout.config.shape, layout.access.target.sms * layout.config.resident
+        planes, per_pixel_tile = planes_of(problem, layout.access.outer_axes), self.tiles // self.pixel_tiles
+        most_pieces = round_up(self.tiles, slots) // per_pixel_tile * shape.pieces
+        width = ceil_div(planes.width, most_pieces // (planes.images * self.rows))
+        if width == shape.columns:
+            return None
+        columns = ceil_div(planes.width, width)
+        pixel_tiles = ceil_div(planes.images * self.rows * columns, shape.pieces)
+        tiles = pixel_tiles * per_pixel_tile
+        return Grid(self.rows, columns, pixel_tiles, tiles, min(tiles, slots), 0, spare_columns=shape.columns - width)
 
     def with_stream_k(self, layout: Layout) -> "Grid | None":
         """None where it cannot help."""

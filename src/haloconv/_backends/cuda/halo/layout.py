@@ -76,6 +76,14 @@ class Layout:
     def tap_chunks(self) -> int:
         return ceil_div(self.access.layer.in_channels, self.chunk_channels)
 
+    @cached
+    def narrows(self) -> bool:
+        """See `tiling.cuh`."""
+        access, shape = self.access, self.config.shape
+        loads = self.config.loader == TMA and access.along_channels and access.channels_last_output
+        stores = access.tma_residual(shape) if access.layer.residual else access.tma_store(shape)
+        return loads and stores and self.config.pass_pixels == shape.piece_pixels and not access.gathers_moments(shape)
+
     # ---- Shared memory. Stages start at multiples of 1024 bytes, the period of the widest swizzle.
 
     @cached

@@ -84,7 +84,7 @@ def _filter_map(layout: Layout) -> TensorMap:
     )
 
 
-def input_map(layout: Layout, given: Problem, pointer: str = "input") -> TensorMap | None:
+def input_map(layout: Layout, given: Problem, pointer: str = "input", spare_columns: int = 0) -> TensorMap | None:
     access, config, problem = layout.access, layout.config, launched(given)
     (y, x), (rows, columns), groups = problem.axes[-2:], layout.tiling.halo, access.given.groups
     rounds = access.operand == "tf32" and not problem.prologue
@@ -94,16 +94,16 @@ def input_map(layout: Layout, given: Problem, pointer: str = "input") -> TensorM
         return _image_map(pointer, problem.input, groups, dtype, box, 0)
     if config.loader not in (TMA, REWRITING):
         return None
-    columns = access.slab_pixels(config.shape) if access.pixel_major else columns * x.stride
+    columns = access.slab_pixels(config.shape) if access.pixel_major else (columns - spare_columns) * x.stride
     box = (layout.chunk_channels, rows * y.stride, columns)
     line_bytes = access.operand_bytes * columns if access.pixel_major else config.row_bytes
     return _image_map(pointer, problem.input, groups, dtype, box, line_bytes, (y.stride, x.stride))
 
 
-def _staged_map(pointer: str, layout: Layout, given: Problem) -> TensorMap:
+def _staged_map(pointer: str, layout: Layout, given: Problem, spare_columns: int) -> TensorMap:
     image = launched(given).arrays[pointer]
     access, rows, line = layout.access, layout.config.shape.rows, layout.line_bytes // image.item_bytes
-    box = (line, rows, layout.config.pass_pixels // rows)
+    box = (line, rows, layout.config.pass_pixels // rows - spare_columns)
     box = box if geometry.is_channels_last(image) else (layout.pass_channels, rows, line)
     swizzle_bytes = layout.line_bytes if layout.line_bytes in (32, 64, 128) else 0
     view = _image_map(pointer, image, access.given.groups, image.dtype, box, swizzle_bytes)
@@ -115,12 +115,12 @@ def _staged_map(pointer: str, layout: Layout, given: Problem) -> TensorMap:
     )
 
 
-def tensor_maps(layout: Layout, problem: Problem) -> tuple[TensorMap | None, ...]:
+def tensor_maps(layout: Layout, problem: Problem, spare_columns: int) -> tuple[TensorMap | None, ...]:
     """In the order of the kernel's parameter."""
     access, shape = layout.access, layout.config.shape
     if not access.has_tma:
         return ()
-    output = _staged_map("output", layout, problem) if access.tma_store(shape) else None
-    residual = _staged_map("residual", layout, problem) if access.tma_residual(shape) else None
+    output = _staged_map("output", layout, problem, spare_columns) if access.tma_store(shape) else None
+    residual = _staged_map("residual", layout, problem, spare_columns) if access.tma_residual(shape) else None
     filter = _filter_major_map(layout, access.filter_major) if access.filter_major else _filter_map(layout)
-    return filter, input_map(layout, problem), output, residual
+    return filter, input_map(layout, problem, "input", spare_columns), output, residual

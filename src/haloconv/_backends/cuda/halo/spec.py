@@ -42,6 +42,7 @@ def loader_constants(layout: Layout, large: bool) -> dict[str, Setting]:
         "CHANNEL_CONSUMERS": shape.channel_consumers,
         "CONSUMER_CHANNELS": shape.consumer_channels,
         "STREAM_K": config.stream_k,
+        "NARROWS": layout.narrows,
         "OUTER_AXES": access.outer_axes,
         "PHASES": tuple(map(phases, access.axes)),
         "PHASE_SLOTS": tiling.phase_slots,
@@ -90,6 +91,7 @@ def loader_values(layout: Layout, problem: Problem, grid: Grid, large: bool) -> 
         *params.divisors(divisors, large),
         *(grid.tiles, grid.shared_tiles, READY_TOKEN),
         *(*maps.filter_strides(access), maps.output_row_pixels(problem), problem.axes[-1].size * problem.in_channels),
+        grid.spare_columns,
     )
 
 
@@ -160,11 +162,13 @@ class HaloSpec(CudaSpec[HaloConfig]):
         }
 
     def choices(self, problem: Problem) -> list["HaloChoice"]:
-        """With whole tiles, and with stream-K where the kernel has it and it may help. It trusts the alignment."""
+        """With whole tiles; and narrowed or with stream-K, where it can and that may help. It trusts the alignment."""
         layout = self.layout
         grids = [grid := Grid.of(layout, problem)]
         if grid.spare_slots < 0:
             return []
+        if layout.narrows and (narrowed := grid.narrowed(layout, problem)):
+            grids.append(narrowed)
         shared = grid.with_stream_k(layout) if self.config.stream_k else None
         if shared and shared.blocks * layout.record_bytes <= MOST_WORKSPACE:
             grids.append(shared)
@@ -182,6 +186,11 @@ class HaloChoice(CudaChoice[HaloSpec]):
         return cost.seconds(self.spec.layout, self.spec.rates, self.problem, self.grid)
 
     @property
+    def tile(self) -> tuple[int, int, int, int]:
+        channels, rows, columns, depth = self.spec.tile
+        return channels, rows, columns - self.grid.spare_columns * self.spec.config.shape.pieces, depth
+
+    @property
     def workspace_bytes(self) -> int:
         return self.grid.blocks * self.spec.layout.record_bytes if self.grid.shared_tiles else 0
 
@@ -194,7 +203,7 @@ class HaloChoice(CudaChoice[HaloSpec]):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.spec.settings | {"stream_k": self.grid.shared_tiles > 0}
+        return self.spec.settings | {"stream_k": self.grid.shared_tiles > 0, "narrowed": self.grid.spare_columns > 0}
 
     def explain(self) -> dict[str, str]:
         layout, config, grid = self.spec.layout, self.spec.config, self.grid
@@ -219,4 +228,4 @@ class HaloChoice(CudaChoice[HaloSpec]):
 
     @property
     def maps(self) -> tuple[TensorMap | None, ...]:
-        return maps.tensor_maps(self.spec.layout, self.problem)
+        return maps.tensor_maps(self.spec.layout, self.problem, self.grid.spare_columns)

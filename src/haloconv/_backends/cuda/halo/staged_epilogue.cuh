@@ -59,7 +59,8 @@ struct StagedEpilogue {
 
   DEVICE void request_residual(const Pass& pass, u32 barrier) const {
     if constexpr (Config::MOMENTS) fence_async_proxy();  // they are read from the buffer after the fence in `send`
-    barrier_arrive_expecting(barrier, PASS_BYTES);
+    const int pixels = Config::PASS_PIXELS - Config::PIECE_ROWS * spare_columns(params.tiling);
+    barrier_arrive_expecting(barrier, PASS_BYTES / Config::PASS_PIXELS * pixels);
 #pragma unroll
     for (int i = 0; i < SLABS; i++) tensor_load(pass.slab(i), params.residual_map, pass.corner(params, i), barrier);
   }

@@ -15,6 +15,9 @@
 //
 // A stride deals the pixels out to phases, by their coordinates modulo the stride. Each phase is such a halo.
 //
+// Where the TMA moves whole boxes both ways, a kernel NARROWS: a size may leave a box's last columns spare, so that its
+// tiles spread over more blocks, which each load less. The products of those columns are junk.
+//
 // With SUBPIXEL the problem is a 3x3 filter on an upsampled image, restated as four 2x2 filters on the small one. They
 // are the filter's groups; each has its own parity, by which its windows shift and its outputs interleave.
 //
@@ -41,7 +44,10 @@ struct Tiling {
   i64 filter_bytes, tap_bytes, plane_bytes;  // the strides of the filter as the kernel reads it, packed or in place
   i64 output_row_pixels;                     // with SUBPIXEL, from one row of the whole output to the next
   i64 row_items;                             // of the input, where a row's taps are channels
+  i64 spare_columns;
 };
+
+DEVICE int spare_columns(const Tiling& t) { return Config::NARROWS ? t.spare_columns : 0; }
 
 #ifdef TWO_HALOS  // `gradient/filter_gradient.cu` has loaders for two arrays, and shows each its own part of the
                   // parameter
@@ -107,7 +113,7 @@ struct Tile {
   DEVICE Piece piece(const Tiling& t, int i) const {
     Index number = first_piece + i;
     if constexpr (Config::FLAT) return {0, number * Config::PIECE_PIXELS, 0, 0, {}, 0, outer_tap};
-    const int left = t.columns.peel(number) * (Config::PIECE_PIXELS / Config::PIECE_ROWS),
+    const int left = t.columns.peel(number) * (Config::PIECE_PIXELS / Config::PIECE_ROWS - spare_columns(t)),
               top = t.rows.peel(number) * Config::PIECE_ROWS;
     const int plane = HAS_DEPTH ? t.planes.peel(number) : 0, parity = Config::SUBPIXEL ? filter_group : 0;
     return {number, 0, top, left, {parity / 2, parity % 2}, plane, outer_tap};

@@ -67,8 +67,8 @@ struct BoxLoader : Boxes {
 
   DEVICE void request(const Params& params, int chunk, const HaloRing& ring, u32 barrier) const {
     ring.wait_until_empty();
-    barrier_arrive_expecting(
-        barrier, Config::PIECES * ALL_PHASES * Config::HALO_ROWS * Config::HALO_COLUMNS * Config::ROW_BYTES);
+    const int columns = Config::HALO_COLUMNS - spare_columns(params.tiling);
+    barrier_arrive_expecting(barrier, Config::PIECES * ALL_PHASES * Config::HALO_ROWS * Config::ROW_BYTES * columns);
 #pragma unroll
     for (int n = 0; n < Config::PIECES * ALL_PHASES; n++) {
       const int i = n / ALL_PHASES, phase = n % ALL_PHASES;

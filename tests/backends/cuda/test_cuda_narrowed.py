@@ -1,0 +1,54 @@
+"""Boxes that are narrower than their kernel's, so that a size spreads over more blocks."""
+
+from dataclasses import replace
+
+import pytest
+from cases import FIRST, LAST, Case
+from runners import Emulator, Gpu, hopper
+
+BOXES = Case(batch=2, channels=80, filters=72, sizes=(11, 13), padding=1, mode="fp16", input=LAST, weight=LAST)
+ROWS = replace(BOXES, taps=(1, 1), padding=0, mode="bf16")
+CASES = {
+    "boxes": BOXES,
+    "rows": ROWS,
+    "strided_with_residual": replace(BOXES, stride=2, sizes=(19, 25), bias=FIRST, residual=LAST),
+    "in_place": replace(ROWS, filters=96, residual="output", activation="relu"),
+    "tf32_1d": replace(BOXES, mode="tf32", sizes=(150,), taps=(5,), dilation=3),
+    "grouped": replace(BOXES, channels=32, filters=32, groups=3),
+    "3d": replace(BOXES, batch=1, channels=16, sizes=(3, 5, 9), taps=(2, 3, 3)),
+    "upsampled": replace(BOXES, channels=32, sizes=(5, 9), upsample=2),
+}
+
+
+def narrowed(runner, case):
+    """The cheapest for each number of pieces, height of a box and way round."""
+    kinds = {}
+    for choice in runner.choices(case, "wgmma"):
+        if choice.grid.spare_columns:
+            shape = choice.spec.config.shape
+            kinds.setdefault((shape.pieces, shape.rows, choice.spec.layout.access.is_swapped(shape)), choice)
+    assert kinds
+    return list(kinds.values())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_the_emulator(name):
+    runner = Emulator(sms=7)
+    runner.check(CASES[name], narrowed(runner, CASES[name])[-1], ["integers"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu(name):
+    runner = hopper(Gpu(sms=7))
+    for choice in narrowed(runner, CASES[name]):
+        runner.check(CASES[name], choice)
+
+
+@pytest.mark.parametrize("sms", [5, 31, 132])
+def test_they_cover_the_image_in_no_more_waves(sms):
+    for choice in narrowed(Emulator(sms=sms), ROWS):
+        whole, *_ = choice.spec.choices(choice.problem)
+        slots, (_, _, columns, _) = sms * choice.spec.config.resident, choice.tile
+        assert 0 <= choice.grid.pixel_tiles * columns - choice.problem.pixels < columns
+        assert -(-choice.grid.tiles // slots) == -(-whole.grid.tiles // slots)
