@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 from haloconv._arguments import fusion
 from haloconv._backends import cuda
-from haloconv._backends.cuda import direct, fma, warp
+from haloconv._backends.cuda import copy, direct, fma, warp
 from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import Alignment
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.direct.window import DirectConfig
-from haloconv._backends.cuda.gradient import copies, planar, sliding, staged
+from haloconv._backends.cuda.gradient import planar, sliding, staged
 from haloconv._backends.cuda.gradient.stages import GradientConfig
 from haloconv._backends.cuda.halo.layout import HaloConfig
 from haloconv._backends.cuda.halo.spec import HaloChoice, HaloSpec
@@ -65,16 +65,17 @@ def _choice(problem: Problem, target: Target, specs: dict[Any, Any], kernel: str
     (config, alignment, binding), layer = fields, layer_of(problem)
     needs = Alignment(*alignment)
     if isinstance(problem, FilterGradient):
-        (count, copied), problem = binding, problem.forward
-        layer = layer_of(copies.on_copies(problem) if copied else problem)
+        (_, copied), problem = binding, problem.forward
+        layer = layer_of(staged.on_copies(problem) if copied else problem)
         if kernel == "direct":
-            spec = sliding.SlidingSpec(kernel, geometry.as_2d(layer), target, DirectConfig(*config), needs, count > 1)
+            spec = sliding.SlidingSpec(kernel, geometry.as_2d(layer), target, DirectConfig(*config), needs)
         elif kernel == "wgmma" and planar.applies(problem):
-            spec = planar.PlanarSpec(kernel, layer, target, planar.PlanarConfig(*config), needs, count > 1)
+            spec = planar.PlanarSpec(kernel, layer, target, planar.PlanarConfig(*config), needs)
         else:
-            spec = staged.StagedSpec(kernel, layer, target, GradientConfig(*config), needs, count > 1, copied)
+            spec = staged.StagedSpec(kernel, layer, target, GradientConfig(*config), needs, copied)
     elif kernel in ("wgmma", "mma"):
-        spec = HaloSpec(kernel, layer, target, HaloConfig(Shape(*config[0]), *config[1:]), needs)
+        config = HaloConfig(Shape(*config[0]), *config[1:])
+        spec = HaloSpec(kernel, layer_of(copy.after(problem)) if config.copies else layer, target, config, needs)
     elif kernel == "direct":
         spec = direct.DirectSpec(kernel, geometry.as_2d(layer), target, DirectConfig(*config), needs)
     elif kernel == "warp":

@@ -97,7 +97,7 @@ class Emulator(Runner):
             pointers["weight"] = packed
         for copy in choice.copies:
             place = pointers["workspace"]._replace(origin=copy.offset)
-            emulator.run(copy.launch, self.target, input=pointers[copy.pointer], output=place)
+            emulator.run(copy.launch, self.target, **pointers | {"input": pointers[copy.pointer], "output": place})
             pointers[copy.pointer] = place
         for launch in filter(None, (choice.launch, choice.join_launch)):
             emulator.run(launch, self.target, **pointers)

@@ -45,7 +45,7 @@ class Recording:
 
 def _in_whole_tiles(choice: CudaChoice[Any]) -> CudaChoice[Any]:
     """The same kernel and packing without stream-K, so that no block waits for another."""
-    return choice.spec.choices(choice.problem)[0] if isinstance(choice, HaloChoice) else choice
+    return choice.spec.choices(choice.given)[0] if isinstance(choice, HaloChoice) else choice
 
 
 def _record(

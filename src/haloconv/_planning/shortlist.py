@@ -19,7 +19,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from haloconv._backends import Backend, Search, Spec
+from haloconv._backends import MOST_WORKSPACE, Backend, Search, Spec
 from haloconv._core import disk_cache, forks
 from haloconv._core.layers import Layer, sized
 from haloconv._core.problem import FilterGradient, Problem
@@ -32,11 +32,12 @@ _ODD = [(13, 13), (19, 19), (27, 27), (55, 55), (51, 75), (135, 241)]
 _IMAGES = (  # sizes, their batch, band and weight
     (_CLASSIFIED, 16, _CLASSIFIERS, 0.5),
     (_CLASSIFIED, 32, _CLASSIFIERS, 0.5),
-    ([(32, 32), (64, 64), (128, 128)], 2, _GENERATORS, 0.6),
+    ([(side, side) for side in (8, 16, 32, 64, 128)], 2, _GENERATORS, 0.6),
     ([(64, 64), (104, 72), (128, 96), (256, 256), (416, 288), (512, 512), (1024, 1024)], 1, _GENERATORS, 0.6),
     (_ODD, 1, _ANY, 0.3),
     ([(19, 19)], 16, _ANY, 0.3),
     ([(38, 38)], 8, _ANY, 0.3),
+    ([(45, 45)], 4, _ANY, 0.12),
     ([(4, 4)], 64, _CLASSIFIERS, 0.3),  # where generators start
     ([(14, 14), (28, 28)], 16, (50, 600), 0.3),  # small networks
 )
@@ -48,9 +49,13 @@ _VOLUMES = (  # video at 480p and 720p, and upright; scans; and clips for classi
     ([(4, 45 << i, 80 << i) for i in range(4)], 1, _GENERATORS, 0.5),
     ([(8, 26 << i, 15 << i) for i in range(5)], 1, _GENERATORS, 0.7),
     ([(side,) * 3 for side in (8, 16, 32, 64, 128)], 1, _CLASSIFIERS, 0.5),
+    ([(10, 12, 12), (20, 24, 24), (9, 21, 19)], 2, _CLASSIFIERS, 0.3),  # the inner levels of a scan's U-Net
+    ([(11, 22, 22)], 8, _ANY, 0.15),
+    ([(13, 45, 45), (24, 50, 50)], 1, _ANY, 0.15),
     ([(8, *size) for size in _CLASSIFIED], 4, _CLASSIFIERS, 0.2),
 )
 _LEAST_WEIGHT = 0.1  # a probe with less is left out
+_UNALIGNED_WEIGHT = 0.4
 _BEST_OF_A_PROBE = 4
 _LEAST_GAIN = 0.003  # of the mean time, for which one more kernel is worth compiling
 
@@ -70,8 +75,10 @@ def probes_of(layer: Layer) -> Iterator[tuple[Problem, float]]:
             if (weight := full_weight * min(breadth / least, most / breadth, 1) ** 2) >= _LEAST_WEIGHT:
                 own = [math.prod(sizes)] if rank == 1 else sizes
                 yield sized(layer, batch, [*map(operator.add, own, margins)]), weight
-    batch = 1024 if isinstance(layer, FilterGradient) else 2  # too many samples to copy to the workspace
-    yield sized(layer, batch, (5, 77, 333)[-rank:] if rank > 1 else (77 * 333,), aligned=False), _LEAST_WEIGHT
+    odd = (5, 77, 333)[-rank:] if rank > 1 else (77 * 333,)
+    sample_bytes = math.prod(odd) * layer.input.shape[1] * layer.input.item_bytes
+    batch = 2 + MOST_WORKSPACE // max(sample_bytes, 1)  # too many samples to copy to the workspace
+    yield sized(layer, batch, odd, aligned=False), _UNALIGNED_WEIGHT
 
 
 def _covering(times: np.ndarray, weights: np.ndarray, count: int) -> list[int]:
@@ -110,7 +117,8 @@ def _listed(backend: Backend, layer: Layer, target: Any, families: tuple[str, ..
         return (), math.inf
     seconds = [[choice.seconds if (choice := spec.bind(probe)) else math.inf for probe in probes] for spec in specs]
     times, shares = np.log(seconds), np.array(weights) / sum(weights)
-    rows = _covering(np.minimum(times, 1e4), shares, backend.MOST_SPECS)
+    regrets = np.minimum(times, 100) - np.minimum(times, 100).min(0)
+    rows = _covering(regrets + regrets**2, shares, backend.MOST_SPECS)  # one cliff is worse than several slopes
     return tuple(specs[row] for row in rows), float(times[rows].min(0) @ shares)
 
 

@@ -44,7 +44,7 @@ NARROW = {
 
 
 def narrow(runner, case):
-    found = {c.spec.in_parts: c for c in runner.choices(case, "wgmma")[::-1] if c.spec.config.slab_columns == 32}
+    found = {c.parts.count > 1: c for c in runner.choices(case, "wgmma")[::-1] if c.spec.config.slab_columns == 32}
     assert found
     return found.values()
 

@@ -48,7 +48,7 @@ def test_on_a_gpu(name):
 @pytest.mark.parametrize("sms", [5, 31, 132])
 def test_they_cover_the_image_in_no_more_waves(sms):
     for choice in narrowed(Emulator(sms=sms), ROWS):
-        whole, *_ = choice.spec.choices(choice.problem)
+        whole, *_ = choice.spec.choices(choice.given)
         slots, (_, _, columns, _) = sms * choice.spec.config.resident, choice.tile
         assert 0 <= choice.grid.pixel_tiles * columns - choice.problem.pixels < columns
         assert -(-choice.grid.tiles // slots) == -(-whole.grid.tiles // slots)

@@ -1,4 +1,4 @@
-"""A filter's gradient in TF32 from channels-first arrays, on each kind of tile, piece and copy."""
+"""A filter's gradient in TF32 from channels-first arrays, on each kind of tile, piece, copy and loader."""
 
 import random
 
@@ -26,14 +26,14 @@ def some(runner, name, count):
     choices = list(runner.choices(case, "wgmma"))
     assert {choice.spec.file for choice in choices} == {"gradient/planar.cu"}
     random.Random(name).shuffle(choices)
-    kinds = {(choice.spec.config.gathers, choice.spec.in_parts): choice for choice in choices}
+    kinds = {(choice.spec.config.by_threads, choice.spec.config.gathers): choice for choice in choices}
     return [(case, choice) for choice in [*kinds.values(), *choices][:count]]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_on_the_emulator(name):
     runner = Emulator(sms=6)
-    for case, choice in some(runner, name, 2):
+    for case, choice in some(runner, name, 2 + (name == "skips pixels") * 2):
         runner.check(case, choice)
 
 

@@ -43,7 +43,7 @@ def bundles(runner, case, kernel):
     kinds = {}
     for choice in runner.choices(case, kernel):
         assert choice.spec.stages.grid[-1] < case.groups
-        kinds.setdefault((choice.spec.config.slab_columns, choice.spec.in_parts), choice)
+        kinds.setdefault((choice.spec.config.slab_columns, choice.parts.count > 1), choice)
     return list(kinds.values())
 
 

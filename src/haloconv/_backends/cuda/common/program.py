@@ -35,7 +35,7 @@ class CudaProgram:
     def run(self, addresses: Addresses, stream: int) -> None:
         for name, offset, copy in self._copies:
             place = addresses["workspace"] + offset
-            copy({"input": addresses[name], "output": place}, stream)
+            copy(addresses | {"input": addresses[name], "output": place}, stream)
             addresses = addresses | {name: place}
         self._main(addresses, stream)
         if self._join:

@@ -7,18 +7,18 @@ from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.direct.window import THREADS, Window
 from haloconv._core.problem import Problem, ceil_div
 
-ISSUE_CYCLES = 1.56  # for an instruction
-LOAD_INSTRUCTIONS = 5.31
-SETUP_INSTRUCTIONS = 76.6
-STAGING_INSTRUCTIONS = 50.5  # to bring two bytes of the filter to shared memory
-LINE_CYCLES = 0.375  # for each cache line that a load touches
-STRIDED_FACTOR = 1.52  # more with a stride, where fewer lines are still in the L1 cache
-OVERLAP_FACTOR = 2.58  # for the rows that two blocks both read
-STEP_LATENCY = 414.0
-ALONE_CYCLES = 2.8  # for an instruction of a warp that waits on nothing but itself
-FIXED_CYCLES = 1150.0
-SHARPNESS = 2.83
-STORE_FACTOR = 1.58
+ISSUE_CYCLES = 1.4  # for an instruction
+LOAD_INSTRUCTIONS = 6.37
+SETUP_INSTRUCTIONS = 81.7
+STAGING_INSTRUCTIONS = 63.6  # to bring two bytes of the filter to shared memory
+LINE_CYCLES = 0.492  # for each cache line that a load touches
+STRIDED_FACTOR = 1.1  # more with a stride, where fewer lines are still in the L1 cache
+OVERLAP_FACTOR = 1.58  # for the rows that two blocks both read
+STEP_LATENCY = 380.0
+ALONE_CYCLES = 2.75  # for an instruction of a warp that waits on nothing but itself
+FIXED_CYCLES = 1080.0
+SHARPNESS = 2.67
+STORE_FACTOR = 1.45
 
 
 class Rates(NamedTuple):

@@ -146,12 +146,10 @@ struct Window {
     for (int y = 0; y < Config::FIRST_ROWS; y++) fetch(y);
     meanwhile();
 #pragma unroll
-    for (int y = 0; y < WINDOW_ROWS; y++) {
-      if (const int next = y + Config::ROWS_AHEAD; next >= Config::FIRST_ROWS && next < WINDOW_ROWS) fetch(next);
-#pragma unroll
-      for (int row = 0; row < Config::ROWS; row++) {
-        if (const int r = tap_between(Y, row, y); r >= 0) visit(row, r, window[y]);
-      }
+    for (int n = 0; n < WINDOW_ROWS * Config::ROWS; n++) {  // around a loop of one turn, NVRTC may not unroll
+      const int y = n / Config::ROWS, row = n % Config::ROWS, next = y + Config::ROWS_AHEAD, r = tap_between(Y, row, y);
+      if (row == 0 && next >= Config::FIRST_ROWS && next < WINDOW_ROWS) fetch(next);
+      if (r >= 0) visit(row, r, window[y]);
     }
   }
 

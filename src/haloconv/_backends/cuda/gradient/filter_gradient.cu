@@ -26,7 +26,7 @@ struct alignas(64) Params {
   gradient::Tiling gradient_tiling;
   GradientParts destination;
   Divisor tap_tiles, channel_tiles, filter_tiles, groups;
-  i64 pieces, parts;
+  i64 pieces;
 };
 
 constexpr int CONSUMER_WARPS = 4 * Config::FILTER_WARPGROUPS * Config::COLUMN_WARPGROUPS,
@@ -49,8 +49,8 @@ struct Work {
     input_chunk = params.channel_tiles.peel(part) * INPUT_CHUNKS;
     filter_chunk = params.filter_tiles.peel(part) * GRADIENT_CHUNKS;
     group = params.groups.peel(part);
-    first_piece = share_start(params.pieces, params.parts, part);
-    end_piece = share_start(params.pieces, params.parts, part + 1);
+    first_piece = share_start(params.pieces, params.destination.parts, part);
+    end_piece = share_start(params.pieces, params.destination.parts, part + 1);
   }
 };
 
@@ -104,6 +104,7 @@ DEVICE void consume(const Params& params, const Work& work, int warpgroup, int t
                                       : (first_slab + i) * SLAB_CHUNKS * input::Config::HALO_BYTES;
   }
 
+  const int positions = input::Config::PIECE_PIXELS - input::Config::PIECE_ROWS * input::spare_columns(params.tiling);
   Products products(thread);
   input::HaloRing inputs = input::halo_ring();
   gradient::HaloRing gradients = gradient::halo_ring();
@@ -111,7 +112,7 @@ DEVICE void consume(const Params& params, const Work& work, int warpgroup, int t
   for (Index piece = work.first_piece; piece < work.end_piece; piece++) {
     auto wait = [](const auto& ring) { ring.wait_until_full(); };
     for_each_stage<INPUT_CHUNKS>(inputs, wait), for_each_stage<GRADIENT_CHUNKS>(gradients, wait);
-    products.add(gradients.stage() + filter_chunk * gradient::Config::HALO_BYTES, inputs.stage(), slabs,
+    products.add(gradients.stage() + filter_chunk * gradient::Config::HALO_BYTES, inputs.stage(), slabs, positions,
                  piece == work.first_piece);
     auto release = [&](const auto& ring) {
       if (thread % 32 == 0) barrier_arrive(ring.empty());

@@ -7,7 +7,6 @@ struct alignas(64) Params {
   char* workspace;
   GradientParts destination;
   Divisor runs;  // of one tap
-  i64 parts;
 };
 
 KERNEL(Config::THREADS, 1) haloconv_join_parts(const GRID_CONSTANT Params params) {
@@ -22,14 +21,14 @@ KERNEL(Config::THREADS, 1) haloconv_join_parts(const GRID_CONSTANT Params params
   wait_for_predecessor();
 
   float totals[Config::RUN] = {};
-  for (int first = lane; first < int(params.parts); first += Config::BATCH * Config::LANES) {
+  for (int first = lane; first < int(params.destination.parts); first += Config::BATCH * Config::LANES) {
     Bits<4 * Config::RUN> held[Config::BATCH];
 #pragma unroll
     for (int i = 0; i < Config::BATCH; i++) {
       const int part = first + i * Config::LANES;
       held[i] = load_global<4 * Config::RUN>(
           (const float*)params.workspace + params.destination.part_offset(part, filter, tap, channel),
-          exists && part < int(params.parts));
+          exists && part < int(params.destination.parts));
     }
 #pragma unroll
     for (int n = 0; n < Config::BATCH * Config::RUN; n++)

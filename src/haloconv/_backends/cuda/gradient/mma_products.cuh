@@ -68,11 +68,11 @@ struct Products {
 
   DEVICE Products(int thread) : thread(thread) {}
 
-  // One piece. When it returns, the whole warp has read the stages.
-  DEVICE void add(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], bool) {
+  // The first `count` positions of a piece. When it returns, the whole warp has read the stages.
+  DEVICE void add(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], int count, bool) {
     gradients += Rows::offset(thread / 64, thread % 32), inputs += Columns::offset(thread / 32 % 2, thread % 32);
 #pragma unroll 2
-    for (u32 first = 0; first < input::Config::PIECE_PIXELS; first += 2 * HALF_STEP) {
+    for (u32 first = 0; first < count; first += 2 * HALF_STEP) {
       const Rows a(gradients, first);
 #pragma unroll
       for (int slab = 0; slab < Config::SLABS; slab++) {

@@ -1,5 +1,5 @@
-// Where the sums of a filter's gradient go. They run over all output pixels, which blocks share out in parts. IN_PARTS,
-// each part's sums go to the workspace, for `gradient/join_parts.cu` to add up in a fixed order:
+// Where the sums of a filter's gradient go. They run over all output pixels, which blocks share out in parts. Of
+// several, each part's sums go to the workspace, for `gradient/join_parts.cu` to add up in a fixed order:
 //
 //   [part][filter][tap][channel], as floats, with the channels padded to a multiple of four
 #include "common/numbers.cuh"
@@ -30,6 +30,7 @@ DEVICE int trade_pairs(float (&sums)[4]) {
 struct GradientParts {
   Divisor channels;  // of one group
   i64 filters;       // of all groups
+  i64 parts;
   i64 filter_stride, channel_stride, tap_strides[Config::FILTER_RANK];
 
   DEVICE Index part_offset(Index part, Index filter, int tap, Index channel) const {
@@ -41,7 +42,7 @@ struct GradientParts {
   DEVICE void store(Input* output, char* workspace, Index part, Index filter, int tap, Index channel,
                     const float (&acc)[RUN]) const {
     if (channel >= Index(channels.value)) return;
-    if constexpr (Config::IN_PARTS) {
+    if (Config::MAY_SPLIT && parts > 1) {
       store_global<4 * RUN>((float*)workspace + part_offset(part, filter, tap, channel), narrow<float>(acc));
     } else {
       Index offset = filter * Index(filter_stride) + channel * Index(channel_stride);

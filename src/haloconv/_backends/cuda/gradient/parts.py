@@ -15,29 +15,27 @@ _RUN = 4  # channels of a thread
 _BATCH = 8  # loads that a thread has in flight
 
 # The cost model's constants: see `common/cost.py`.
-JOIN_CYCLES = 774.0
-JOIN_BYTES = 14.7  # a cycle, to one SM
-GATHER_FACTOR = 1.42  # where taps are adjacent in the gradient, and so threads read other lines
+JOIN_CYCLES = 693.0
+JOIN_BYTES = 13.4  # a cycle, to one SM
+GATHER_FACTOR = 1.49  # where taps are adjacent in the gradient, and so threads read other lines
 
 
 def _part_bytes(problem: Problem) -> int:
     return 4 * problem.weight.shape[0] * problem.taps * round_up(problem.in_channels, _RUN)
 
 
-def counts(problem: Problem, in_parts: bool, tiles: int, slots: int, most: int, taken_bytes: int = 0) -> list[int]:
-    """Numbers of parts with which so many tiles fill a GPU's slots for blocks: half, once, twice or three times."""
-    if not in_parts:
-        return [1]
+def counts(problem: Problem, tiles: int, slots: int, most: int, taken_bytes: int = 0) -> list[int]:
+    """One part, and as many as make the tiles fill a GPU's slots for blocks half, once, twice or three times."""
     most = min(most, (MOST_WORKSPACE - taken_bytes - SCRATCH_ALIGNMENT) // _part_bytes(problem))
-    return sorted({min(max(halves * slots // (2 * tiles), 2), most) for halves in (1, 2, 4, 6)}) if most > 1 else []
+    return sorted({1, *(min(max(halves * slots // (2 * tiles), 2), max(most, 1)) for halves in (1, 2, 4, 6))})
 
 
-def constants(layer: Problem, in_parts: bool) -> dict[str, Setting]:
+def constants(layer: Problem, may_split: bool = True) -> dict[str, Setting]:
     """For `parts.cuh`."""
     return {
         "FILTER_RANK": len(layer.axes),
         "FILTER_TAPS": layer.weight.shape[2:],
-        "IN_PARTS": in_parts,
+        "MAY_SPLIT": may_split,
         "GRADIENT_RUN": widest_run(layer.weight, 1, _RUN),
     }
 
@@ -59,7 +57,7 @@ class Parts:
 
     def values(self, large: bool) -> tuple[int, ...]:
         weight = self.problem.weight
-        return *params.divisor(self.problem.in_channels, large), weight.shape[0], *weight.strides
+        return *params.divisor(self.problem.in_channels, large), weight.shape[0], self.count, *weight.strides
 
     @property
     def taps_fastest(self) -> bool:
@@ -78,7 +76,7 @@ class Parts:
         tasks = problem.weight.shape[0] * problem.taps * runs
         roomy = [n for n in (32, 8, 2) if 2 * n <= self.count and tasks * n <= 2048 * target.sms]
         lanes = max(roomy, default=1)
-        settings = constants(problem, in_parts=False) | {
+        settings = constants(problem, may_split=False) | {
             "Input": problem.weight.dtype,
             "Index": "int64" if self.is_large else "int32",
             "THREADS": _THREADS,
@@ -87,7 +85,7 @@ class Parts:
             "BATCH": _BATCH,
             "TAPS_FASTEST": self.taps_fastest,
         }
-        values = (*self.values(self.is_large), *params.divisor(runs, self.is_large), self.count)
+        values = (*self.values(self.is_large), *params.divisor(runs, self.is_large))
         blocks, shared_bytes = ceil_div(tasks * lanes, _THREADS), 4 * _RUN * _THREADS * (lanes > 1)
         return Launch(
             "haloconv_join_parts",

@@ -33,6 +33,7 @@ SHARED_FACTOR = 1.29  # over the time of moving 128 bytes a cycle through shared
 STEP_CYCLES = 81.7  # the least for a step in which lanes gather
 PIECE_CYCLES = 566.0  # that a warpgroup loses between two pieces
 PORT_BYTES = 45.9  # a cycle, from the L2 cache to one SM
+THREAD_BYTES = 12.0  # the same where threads load
 LINE_CYCLES = 1.21  # that the TMA takes for a line of a box
 STRADDLING_FACTOR = 1.94  # over that, as a halo's lines straddle sectors; twice if the gradient's do too
 STORE_CYCLES = 0.348  # for a sum
@@ -50,6 +51,7 @@ class PlanarConfig(NamedTuple):
     columns: int  # of a piece: 8, 16 or 32. Its rows follow from the image.
     stages: int
     gathers: bool
+    by_threads: bool = False  # which load any strides in place
 
 
 class Piece(NamedTuple):
@@ -128,7 +130,8 @@ class PlanarSpec(GradientSpec[PlanarConfig]):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.target.shared_bytes // self.config.stages - BARRIER_BYTES) // 1024 * 1024
+        room = self.target.shared_bytes - 32 * 1024 * self.config.by_threads  # loads in flight need the L1 cache
+        return (room // self.config.stages - BARRIER_BYTES) // 1024 * 1024
 
     def _boxed(self, rows: int, pitch: int) -> Piece | None:
         config, (z, y, _), taps = self.config, self.axes, self.layer.taps
@@ -168,12 +171,14 @@ class PlanarSpec(GradientSpec[PlanarConfig]):
         tensor = max(slabs * config.filters / 2 * PRODUCT_FACTOR, config.gathers * config.slabs * STEP_CYCLES)
         shared = steps * slabs * (config.filters / 4 + 16 * piece.conflicts) + piece.nbytes / 128
         fetching = piece.nbytes / PORT_BYTES + piece.lines * LINE_CYCLES * STRADDLING_FACTOR**straddling
+        if config.by_threads:  # they read and write the stage once more
+            fetching, shared = piece.nbytes / THREAD_BYTES, shared + piece.nbytes / 64
         multiplying = steps * tensor + PIECE_CYCLES / config.warpgroups
         return cost.overlapped(multiplying, shared * SHARED_FACTOR, fetching, sharpness=SHARPNESS)
 
     def constants(self, large: bool) -> Config:
         config, axes = self.config, self.axes
-        return parts.constants(_flattened(self.layer), self.in_parts) | {
+        return parts.constants(_flattened(self.layer)) | {
             "Input": "float32",
             "Index": "int64" if large else "int32",
             "WARPGROUPS": config.warpgroups,
@@ -183,6 +188,7 @@ class PlanarSpec(GradientSpec[PlanarConfig]):
             "STAGES": config.stages,
             "STAGE_BYTES": self.stage_bytes,
             "GATHERS": config.gathers,
+            "BY_THREADS": config.by_threads,
             "TAPS": tuple(axis.taps for axis in axes),
             "STRIDE": tuple(axis.stride for axis in axes),
             "DILATION": tuple(axis.dilation for axis in axes),
@@ -191,14 +197,14 @@ class PlanarSpec(GradientSpec[PlanarConfig]):
         }
 
     def choices(self, problem: Problem) -> Iterator["PlanarChoice"]:
-        views = views_of(problem, self.config.gathers, self.step)
+        views = views_of(problem, self.config.gathers, self.step, self.config.by_threads)
         if not views or views.nbytes > MOST_WORKSPACE or max(*views.input.shape, *views.gradient.shape) > 2**30:
             return
         batch, _, planes, height, width = views.gradient.shape
         down = ceil_div(height, self.most_rows)
         grid = (ceil_div(width, self.config.columns), down, planes, batch)
         flat, tiles = _flattened(problem), math.prod(self.grid)
-        for count in parts.counts(flat, self.in_parts, tiles, self.target.sms, math.prod(grid), views.nbytes):
+        for count in parts.counts(flat, tiles, self.target.sms, math.prod(grid), views.nbytes):
             yield PlanarChoice(self, problem, parts.Parts(flat, count), views, self.piece(ceil_div(height, down)), grid)
 
 
@@ -248,6 +254,8 @@ class PlanarChoice(GradientChoice[PlanarSpec]):
 
     def explain(self) -> dict[str, str]:
         copied = {name for name, _, _ in self.views.copied}
+        if self.spec.config.by_threads:
+            return super().explain() | {"input": "by cp.async", "gradient": "by cp.async"}
         input, gradient = (", from a copy with padded rows" * (name in copied) for name in ("input", "weight"))
         return super().explain() | {"input": f"by TMA{input}", "gradient": f"by TMA{gradient}"}
 
@@ -260,13 +268,16 @@ class PlanarChoice(GradientChoice[PlanarSpec]):
         return (
             *self.parts.values(large),
             *params.divisors((*self.spec.grid, *self.pieces[:3]), large),
-            *(math.prod(self.pieces), self.parts.count, problem.in_channels, problem.out_channels),
-            *self.views.gradient.shape[3:],
-            *(piece.rows, piece.box[1], piece.box[0], piece.nbytes),
+            *(math.prod(self.pieces), problem.in_channels, problem.out_channels),
+            *(piece.rows, piece.nbytes, piece.box[3]),
+            *params.divisors(piece.box[:2], large),
+            *(value for image in (self.views.input, self.views.gradient) for value in (*image.shape, *image.strides)),
         )
 
     @property
-    def maps(self) -> tuple[TensorMap, ...]:
+    def maps(self) -> tuple[TensorMap | None, ...]:
+        if self.spec.config.by_threads:
+            return None, None
         config, views, by_rows = self.spec.config, self.views, (4, 1, 3, 2, 0)
         order, swizzle_bytes = ((4, 3, 2, 1, 0), 0) if config.gathers else (by_rows, 4 * config.columns)
         box = (config.columns, config.filters, self.piece.rows, 1, 1)
@@ -294,9 +305,8 @@ def _specs(layer: Problem, target: Target) -> list[PlanarSpec]:
         own = round_up(ceil_div(filters, ceil_div(filters, most // halved)), 8)
         if (warpgroups - 1) * slabs * 64 < terms:
             configs[PlanarConfig(warpgroups, slabs, own, columns, stages, gathers)] = None
-    specs = (
-        PlanarSpec("wgmma", layer, target, each, Alignment(), split) for each in configs for split in (False, True)
-    )
+    configs |= {each._replace(by_threads=True): None for each in configs if (each.columns, each.stages) == (32, 3)}
+    specs = (PlanarSpec("wgmma", layer, target, each, Alignment()) for each in configs)
     return [spec for spec in specs if spec.most_rows]
 
 

@@ -1,4 +1,4 @@
-"""The two arrays as `gradient/planar.cu` sees them: five axes that the TMA can reach, in place or in a copy."""
+"""The two arrays as `gradient/planar.cu` sees them: five axes, in place or in a copy that the TMA can reach."""
 
 import functools
 import math
@@ -84,7 +84,7 @@ def axes_of(problem: Problem, step: int = 1) -> tuple[Axis, ...]:
 
 
 @functools.lru_cache(maxsize=64)
-def views_of(problem: Problem, gathers: bool, step: int) -> Views | None:
+def views_of(problem: Problem, gathers: bool, step: int, by_threads: bool) -> Views | None:
     """Unless the kernel gathers, it has one tap, and each plane is one line."""
     line_axes = 1 if gathers else len(problem.axes)
     axes = axes_of(problem, step)
@@ -95,7 +95,9 @@ def views_of(problem: Problem, gathers: bool, step: int) -> Views | None:
             seen = replace(image, shape=(*image.shape[:-1], axes[-1].size), strides=(*image.strides[:-1], 1))
             if image.strides[-1] != step or not tma_reaches(seen, -1, image.shape[1]):
                 return None
-        if not (seen and tma_reaches(seen, -1, image.shape[1])):
+        if by_threads and not seen:
+            return None
+        if not (seen and (by_threads or tma_reaches(seen, -1, image.shape[1]))):
             seen = _copy_of(image, line_axes)
             copied.append((name, image, line_axes))
         images.append(_with_five_axes(seen))

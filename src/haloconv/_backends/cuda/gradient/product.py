@@ -65,7 +65,7 @@ class ProductSpec(GradientSpec[Any]):
         axes = self.layer.axes
         return {
             **self.inner.constants(large),
-            **parts.constants(self.layer, self.in_parts),
+            **parts.constants(self.layer),
             "FILTER_STRIDE": tuple(axis.stride for axis in axes),
             "FILTER_DILATION": tuple(axis.dilation for axis in axes),
             "FILTER_PADDING": tuple(int(axis.is_padded) for axis in axes),
@@ -75,7 +75,7 @@ class ProductSpec(GradientSpec[Any]):
         sides = problem.out_channels, problem.in_channels * problem.taps
         tiles = problem.groups * ceil_div(sides[0], _TYPICAL_TILE) * ceil_div(sides[1], _TYPICAL_TILE)
         slots, most = _BLOCKS_EACH * self.target.sms, problem.pixels // (2 * _PART_MULTIPLE)
-        for count in parts.counts(problem, self.in_parts, tiles, slots, most):
+        for count in parts.counts(problem, tiles, slots, most):
             terms = round_up(ceil_div(problem.pixels, count), _PART_MULTIPLE)
             stand_in = _stand_in(self.layer, problem.groups * count, terms, self.alignment.output_run)
             if inner := self.inner._bind(stand_in):
@@ -114,11 +114,7 @@ class ProductChoice(GradientChoice[ProductSpec]):
 def _specs(kernel: str, layer: Problem, target: Target, runs: Alignment) -> list[ProductSpec]:
     stand_in = _stand_in(layer, 1, _TYPICAL_TERMS, runs.output_run)
     inners = FAMILIES[kernel].specs(stand_in, target, Alignment(runs.input_run))
-    return [
-        ProductSpec(kernel, layer, target, inner.config, runs, split, inner)
-        for inner in inners
-        for split in (False, True)
-    ]
+    return [ProductSpec(kernel, layer, target, inner.config, runs, inner) for inner in inners]
 
 
 def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Iterator[ProductChoice]:

@@ -84,12 +84,12 @@ class SlidingSpec(GradientSpec[DirectConfig]):
 
     def constants(self, large: bool) -> Config:
         own = {"RESIDENT_BLOCKS": self.resident}
-        return self.window.constants(large) | parts.constants(self.layer, self.in_parts) | own
+        return self.window.constants(large) | parts.constants(self.layer) | own
 
     def choices(self, problem: Problem) -> Iterator["SlidingChoice"]:
         channel_tiles, *_, turns = self.window.grid(problem := geometry.as_2d(problem))
         slots = self.target.sms * self.resident
-        counts = parts.counts(problem, self.in_parts, channel_tiles * self.steps, slots, turns)
+        counts = parts.counts(problem, channel_tiles * self.steps, slots, turns)
         for count in sorted({ceil_div(turns, ceil_div(turns, count)) for count in counts}):  # none is left empty
             yield SlidingChoice(self, problem, parts.Parts(problem, count))
 
@@ -139,11 +139,7 @@ def _specs(layer: Problem, target: Target, alignment: Alignment) -> list[Sliding
     found = (
         w for run in sorted(runs) for w in windows(layer, alignment._replace(input_run=run), _most_inner_taps(layer))
     )
-    specs = (
-        SlidingSpec("direct", window.layer, target, window.config, window.alignment, split)
-        for window in found
-        for split in (False, True)
-    )
+    specs = (SlidingSpec("direct", window.layer, target, window.config, window.alignment) for window in found)
     return [spec for spec in dict.fromkeys(specs) if spec.sums <= _MOST_SUMS and spec.fits]
 
 

@@ -13,8 +13,6 @@ from haloconv._core.problem import FilterGradient, Problem
 
 @dataclass(frozen=True)
 class GradientSpec(CudaSpec[Tile]):
-    in_parts: bool  # whether it writes to the workspace, for a second launch to add up
-
     @abstractmethod
     def choices(self, problem: Problem) -> Iterable[CudaChoice[Any]]:
         """One for each number of parts worth trying. It trusts the alignment."""

@@ -4,17 +4,18 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from haloconv._backends import MOST_WORKSPACE, SCRATCH_ALIGNMENT, Search
+from haloconv._backends.cuda import copy
 from haloconv._backends.cuda.common import cost, geometry, params
 from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
 from haloconv._backends.cuda.common.launch import Copy, TensorMap
 from haloconv._backends.cuda.common.operands import operand_type, why_no_tensor_cores
 from haloconv._backends.cuda.common.source import Config, namespace, wgmma_macros
 from haloconv._backends.cuda.common.target import Target
-from haloconv._backends.cuda.gradient import copies, parts
+from haloconv._backends.cuda.gradient import parts
 from haloconv._backends.cuda.gradient.spec import GradientChoice, GradientSpec
 from haloconv._backends.cuda.gradient.stages import SLAB, GradientConfig, Stages, accesses, as_input, bundled
 from haloconv._backends.cuda.halo import spec as halo
@@ -33,34 +34,35 @@ _SPARE_REGISTERS = 32  # beside a consumer's sums
 _PIECE_SIZES_TRIED = {True: 3, False: 1}  # in a wide search, and in a narrow one
 
 # The cost model's constants: see `common/cost.py`.
-PRODUCT_FACTOR = 1.1  # over the tensor cores' nominal time
-SHARED_FACTOR = 0.801  # over the time of moving 128 bytes a cycle through shared memory
-MMA_FACTOR = 1.05  # the same two for `mma.sync`
-MMA_SHARED_FACTOR = 0.705
-FEW_WARPS_FACTOR = 0.595  # more, with only one warp to each scheduler
+PRODUCT_FACTOR = 1.09  # over the tensor cores' nominal time
+SHARED_FACTOR = 0.818  # over the time of moving 128 bytes a cycle through shared memory
+MMA_FACTOR = 1.15  # the same two for `mma.sync`
+MMA_SHARED_FACTOR = 0.671
+FEW_WARPS_FACTOR = 0.447  # more, with only one warp to each scheduler
 PIECE_CYCLES = 46.8  # that a warpgroup loses between two pieces
-PORT_BYTES = 332.0  # a cycle, from the L2 cache to one SM
-TRANSPOSING_FACTOR = 2.71  # over the halo kernel's estimate for that loader, as are the next two
-ASYNC_FACTOR = 1.81
-REGISTERS_FACTOR = 2.65
-REQUEST_CYCLES = 132.0  # for a stage, whatever its size
-LOAD_LATENCY = 287.0
-STORE_CYCLES = 0.208  # for a sum in float32
-SCATTERED_CYCLES = 2.03  # the same where it goes to the gradient itself, whose taps are adjacent
-START_CYCLES = 2770.0
-MEMORY_FACTOR = 1.16
-SHARPNESS = 1.73
-MEMORY_SHARPNESS = 8.71
+NARROWING_SHARE = 0.85  # of a piece's time, that shrinks with its width
+PORT_BYTES = 443.0  # a cycle, from the L2 cache to one SM
+TRANSPOSING_FACTOR = 2.74  # over the halo kernel's estimate for that loader, as are the next two
+ASYNC_FACTOR = 1.8
+REGISTERS_FACTOR = 2.62
+REQUEST_CYCLES = 127.0  # for a stage, whatever its size
+LOAD_LATENCY = 225.0
+STORE_CYCLES = 0.151  # for a sum in float32
+SCATTERED_CYCLES = 3.3  # the same where it goes to the gradient itself, whose taps are adjacent
+START_CYCLES = 3230.0
+MEMORY_FACTOR = 1.14
+SHARPNESS = 1.74
+MEMORY_SHARPNESS = 6.31
 
 
-def _piece_cycles(kernel: str, stages: Stages) -> float:
+def _piece_cycles(stages: Stages) -> float:
     config, pairs = stages.config, list(zip(stages.arrays, stages.chunks, strict=True))
     slabs = stages.warpgroups * config.slabs * config.piece_pixels // 16
     stored = sum(chunks * a.halo_bytes * (1 if a.config.loader == TMA else 3) for a, chunks in pairs)
     width = config.slab_columns / SLAB
     reading = slabs * 16 * (width + 1 / stages.product_slabs) + stored / 128
     multiplying = max(slabs * 32 * width * PRODUCT_FACTOR, reading * SHARED_FACTOR) + PIECE_CYCLES / stages.warpgroups
-    if kernel == "mma":
+    if stages.kernel == "mma":
         steps = slabs * stages.accesses[0].operand_bytes / 2
         tensor = steps * SLAB * SLAB * 16 / stages.accesses[0].target.rates.mma_rate
         tensor *= MMA_FACTOR + FEW_WARPS_FACTOR / stages.warpgroups
@@ -74,17 +76,26 @@ def _piece_cycles(kernel: str, stages: Stages) -> float:
     return cost.overlapped(multiplying, fetching, working, waiting, sharpness=SHARPNESS)
 
 
+def _copy_bytes(problem: Problem) -> int:
+    return copy.nbytes(problem.input) + copy.nbytes(problem.output)
+
+
+@functools.lru_cache(maxsize=64)
+def on_copies(problem: Problem) -> Problem:
+    return geometry.simplified(replace(problem, input=copy.of(problem.input), output=copy.of(problem.output)))
+
+
 @dataclass(frozen=True)
 class StagedSpec(GradientSpec[GradientConfig]):
     copies: bool  # then its layer and alignment are those of the copies
 
     @cached
     def stages(self) -> Stages:
-        return Stages(accesses(self.layer, self.target, self.alignment, self.config), self.config)
+        return Stages(self.kernel, accesses(self.layer, self.target, self.alignment, self.config), self.config)
 
     @cached
     def rates(self) -> float:
-        return _piece_cycles(self.kernel, self.stages)
+        return _piece_cycles(self.stages)
 
     @property
     def entry(self) -> str:
@@ -125,7 +136,7 @@ class StagedSpec(GradientSpec[GradientConfig]):
     def constants(self, large: bool) -> Config:
         stages, config, layer = self.stages, self.config, self.layer
         is_bundled = bundled(layer).groups < layer.groups
-        return parts.constants(launched(self.layer), self.in_parts) | {
+        return parts.constants(launched(self.layer)) | {
             "Input": self.layer.input.dtype,
             "Index": "int64" if large else "int32",
             "THREADS": stages.threads,
@@ -147,24 +158,30 @@ class StagedSpec(GradientSpec[GradientConfig]):
         return self._bind(problem.forward) if self.copies else super().bind(problem)  # type: ignore[attr-defined]
 
     def choices(self, problem: Problem) -> Iterator["StagedChoice"]:
-        given, taken_bytes = (problem, copies.nbytes(problem)) if self.copies else (None, 0)
-        if given and (taken_bytes > MOST_WORKSPACE or layer_of(problem := copies.on_copies(given)) != self.layer):
+        given, taken_bytes = (problem, _copy_bytes(problem)) if self.copies else (None, 0)
+        if given and (taken_bytes > MOST_WORKSPACE or layer_of(problem := on_copies(given)) != self.layer):
             return
-        pieces, problem = planes_of(problem, 0).grid(self.stages.shape, 1)[2], geometry.as_2d(problem)
+        planes, shape, problem = planes_of(problem, 0), self.stages.shape, geometry.as_2d(problem)
+        _, across, pieces = planes.grid(shape, 1)
+        spare = shape.columns - round_up(ceil_div(planes.width, across), 16 // shape.rows) if self.stages.narrows else 0
         for count in parts.counts(
-            seen := launched(problem), self.in_parts, math.prod(self.stages.grid), self.target.sms, pieces, taken_bytes
+            seen := launched(problem), math.prod(self.stages.grid), self.target.sms, pieces, taken_bytes
         ):
-            yield StagedChoice(self, problem, parts.Parts(seen, count), pieces, given)
+            yield StagedChoice(self, problem, parts.Parts(seen, count), pieces, spare, given)
 
 
 @dataclass(frozen=True)
 class StagedChoice(GradientChoice[StagedSpec]):
     pieces: int
+    spare_columns: int  # of a piece
     copied: Problem | None  # the problem as it was given, if `problem` is that of its copies
 
     @property
     def copies(self) -> tuple[Copy, ...]:
-        return copies.copies(self.copied, self._copies_offset) if self.copied else ()
+        if not (given := self.copied):
+            return ()
+        first = Copy("input", self._copies_offset, copy.launch(given.input))
+        return first, Copy("weight", first.offset + copy.nbytes(given.input), copy.launch(given.output))
 
     @property
     def _copies_offset(self) -> int:
@@ -172,7 +189,7 @@ class StagedChoice(GradientChoice[StagedSpec]):
 
     @property
     def workspace_bytes(self) -> int:
-        return self._copies_offset + copies.nbytes(self.copied) if self.copied else self.parts.workspace_bytes
+        return self._copies_offset + _copy_bytes(self.copied) if self.copied else self.parts.workspace_bytes
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -185,12 +202,13 @@ class StagedChoice(GradientChoice[StagedSpec]):
         stored = math.prod(self.tile[:3]) * bundled(self.problem).groups / self.problem.groups
         storing = stored * (STORE_CYCLES if split.count > 1 else whole)
         waves = ceil_div(math.prod(self.spec.stages.grid) * split.count, target.sms)
-        multiplying = waves * ceil_div(self.pieces, split.count) * self.spec.rates
+        kept = 1 - NARROWING_SHARE * self.spare_columns / self.spec.stages.shape.columns
+        multiplying = waves * ceil_div(self.pieces, split.count) * self.spec.rates * kept
         busy = cost.overlapped(
             multiplying, cost.memory(self.problem, target)[0] * MEMORY_FACTOR, sharpness=MEMORY_SHARPNESS
         )
-        around = split.join_seconds(target) + (copies.seconds(self.copied, target) if self.copied else 0)
-        return cost.seconds(busy + waves * (START_CYCLES + storing), target) + around
+        copying = sum(copy.cycles(image, target) for image in self.copied.images.values()) if self.copied else 0
+        return cost.seconds(copying + busy + waves * (START_CYCLES + storing), target) + split.join_seconds(target)
 
     def explain(self) -> dict[str, str]:
         input, gradient = self.spec.stages.loaders
@@ -202,7 +220,7 @@ class StagedChoice(GradientChoice[StagedSpec]):
         """The layout, problem and grid of each array's loader."""
         seen = bundled(self.problem)
         pairs = zip(self.spec.stages.arrays, (seen, as_input(seen)), strict=True)
-        return [(layout, problem, Grid.of(layout, problem)) for layout, problem in pairs]
+        return [(*pair, Grid.of(*pair)._replace(spare_columns=self.spare_columns)) for pair in pairs]
 
     @property
     def is_large(self) -> bool:
@@ -214,13 +232,15 @@ class StagedChoice(GradientChoice[StagedSpec]):
             *(*input, *[0] * len(params.problem_pointers(self.problem)), *gradient),
             *self.parts.values(large),
             *params.divisors(self.spec.stages.grid, large),
-            *(self.pieces, self.parts.count),
+            self.pieces,
         )
 
     @property
     def maps(self) -> tuple[TensorMap | None, ...]:
         input, gradient = self._loads
-        return input_map(*input[:2]), input_map(*gradient[:2], "weight")
+        return input_map(*input[:2], "input", self.spare_columns), input_map(
+            *gradient[:2], "weight", self.spare_columns
+        )
 
 
 def _warpgroups(problem: Problem, taps: int) -> list[tuple[int, int, int]]:
@@ -253,14 +273,14 @@ def _pieces(problem: Problem, tried: int) -> Iterator[GradientConfig]:
                 yield GradientConfig(rows, size, 1, 1, 1, outer_axes=outer)
 
 
-def _staffed(kernel: str, bare: Stages) -> Stages | None:
+def _staffed(bare: Stages) -> Stages | None:
     """With the loading warps shared out best, and as many stages as fit."""
     options, most_bytes = [], bare.accesses[0].target.shared_bytes
     for spare in {count - bare.asks_tma for count in (4, 8, 12)}:
         counts = ([0] if loader == TMA else range(1, spare + 1) for loader in bare.loaders)
         for first, second in itertools.product(*counts):
             if first + second in (0, spare):
-                options.append(Stages(bare.accesses, bare.config._replace(input_warps=first, gradient_warps=second)))
+                options.append(replace(bare, config=bare.config._replace(input_warps=first, gradient_warps=second)))
     able = [
         each
         for each in options
@@ -268,11 +288,11 @@ def _staffed(kernel: str, bare: Stages) -> Stages | None:
         and all(array.fits_registers for array in each.arrays)
         and each.shared_bytes <= most_bytes
     ]
-    if not (best := min(able, key=functools.partial(_piece_cycles, kernel), default=None)):
+    if not (best := min(able, key=_piece_cycles, default=None)):
         return None
     room = most_bytes - 64 * 1024 * (REGISTERS in bare.loaders)  # loads in flight need the L1 cache
     for name, count in ("raw_stages", 3), ("raw_stages", 4), *(("stages", count) for count in range(3, 7)):
-        deeper = Stages(best.accesses, best.config._replace(**{name: count}))
+        deeper = replace(best, config=best.config._replace(**{name: count}))
         best = deeper if best.shared_bytes < deeper.shared_bytes <= room else best
     return best
 
@@ -281,7 +301,7 @@ def _staffed(kernel: str, bare: Stages) -> Stages | None:
 def _specs(
     kernel: str, layer: Problem, target: Target, given: Alignment, piece: GradientConfig, copying: bool
 ) -> list[StagedSpec]:
-    specs, bare = [], Stages(accesses(layer, target, given, piece), piece)
+    specs, bare = [], Stages(kernel, accesses(layer, target, given, piece), piece)
     input, gradient = (
         access.needs(bare.shape, loader) for access, loader in zip(bare.accesses, bare.loaders, strict=True)
     )
@@ -290,10 +310,8 @@ def _specs(
     widths = (SLAB, SLAB // 2)[: 1 + (kernel == "wgmma" and bare.slabs_are_taps)]
     for (filters, columns, slabs), width in itertools.product(tiles, widths):
         config = piece._replace(filter_warpgroups=filters, column_warpgroups=columns, slabs=slabs, slab_columns=width)
-        if stages := _staffed(kernel, Stages(accesses(layer, target, needs, config), config)):
-            specs += [
-                StagedSpec(kernel, layer, target, stages.config, needs, split, copying) for split in (False, True)
-            ]
+        if stages := _staffed(Stages(kernel, accesses(layer, target, needs, config), config)):
+            specs.append(StagedSpec(kernel, layer, target, stages.config, needs, copying))
     return specs
 
 
@@ -321,7 +339,7 @@ def candidates(kernel: str, problem: Problem, target: Target, search: Search) ->
         is_awkward
         and problem.input.item_bytes == 2
         and not geometry.is_channels_last(problem.input)
-        and copies.nbytes(problem) <= MOST_WORKSPACE
+        and _copy_bytes(problem) <= MOST_WORKSPACE
     ):
-        found += specs(copies.on_copies(problem), copying=True)
+        found += specs(on_copies(problem), copying=True)
     return (choice for spec in found for choice in spec.choices(problem))

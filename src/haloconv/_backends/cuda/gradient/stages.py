@@ -36,6 +36,7 @@ class ArrayLayout(Layout):
     """The halo kernel's own layout, for its loader alone."""
 
     loader_registers: int = 128
+    may_narrow: bool = False
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -43,7 +44,7 @@ class ArrayLayout(Layout):
 
     @cached
     def narrows(self) -> bool:
-        return False
+        return self.may_narrow
 
     @property
     def loaded_parts(self) -> int:
@@ -96,6 +97,7 @@ def accesses(layer: Problem, target: Target, alignment: Alignment, config: Gradi
 
 @dataclass(frozen=True)
 class Stages:
+    kernel: str
     accesses: tuple[Access, Access]
     config: GradientConfig
 
@@ -106,6 +108,12 @@ class Stages:
     @cached
     def loaders(self) -> tuple[str, ...]:
         return tuple(access.loaders(access.tiling(self.shape))[0] for access in self.accesses)
+
+    @cached
+    def narrows(self) -> bool:
+        """As in `halo/tiling.cuh`, but here the spare columns are not multiplied."""
+        by_boxes = set(self.loaders) == {TMA} and all(access.along_channels for access in self.accesses)
+        return by_boxes and self.kernel == "wgmma"
 
     @property
     def slabs_are_taps(self) -> bool:
@@ -161,7 +169,7 @@ class Stages:
             halo = HaloConfig(self.shape, loader, warps, row_bytes, 1, 0, 0)
             raw_stages = config.raw_stages * (loader == TRANSPOSING)
             halo = halo._replace(halo_stages=config.stages * chunks, filter_stages=0, raw_stages=raw_stages)
-            layouts.append(ArrayLayout(access, halo, self.registers))
+            layouts.append(ArrayLayout(access, halo, self.registers, self.narrows))
         return tuple(layouts)
 
     @property

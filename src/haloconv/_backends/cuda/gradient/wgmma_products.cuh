@@ -17,14 +17,15 @@ struct Products {
     return descriptor<Stage::ROW_BYTES>(stage + first / 8 * OCTET_BYTES, OCTET_BYTES, slab_bytes);
   }
 
-  // One piece. When it returns, the whole warp has read the stages.
-  DEVICE void add(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], bool is_first) {
+  // The first `count` positions of a piece. When it returns, the whole warp has read the stages.
+  DEVICE void add(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], int count, bool is_first) {
     if constexpr (input::Config::LOADER == input::CP_ASYNC || gradient::Config::LOADER == gradient::CP_ASYNC)
       fence_async_proxy();
     wgmma_fence();
 #pragma unroll
     for (int n = 0; n < input::Config::PIECE_PIXELS / 16 * COUNT; n++) {
       const int first = n / COUNT * 16, i = n % COUNT;
+      if (first && first >= count) break;
       const u64 a = positions<gradient::Config, gradient::OCTET_SLOTS>(gradients, first);
       const u64 b = positions<input::Config, input::OCTET_SLOTS>(inputs + slabs[i], first, Config::SLAB_APART_BYTES);
       wgmma<Input, !gradient::Config::PIXEL_MAJOR, !input::Config::PIXEL_MAJOR>(acc[i], a, b, first || !is_first);

@@ -6,13 +6,15 @@ import math
 from collections.abc import Iterator
 
 from haloconv._backends import Search
+from haloconv._backends.cuda import copy
+from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import alignment_of
-from haloconv._backends.cuda.common.operands import why_no_tensor_cores
+from haloconv._backends.cuda.common.operands import operand_type, why_no_tensor_cores
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.halo import cost
 from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, REWRITING, TMA, TRANSPOSING, Access, Use, access_of
 from haloconv._backends.cuda.halo.layout import BARRIER_BYTES, MOST_TASKS, HaloConfig, Layout
-from haloconv._backends.cuda.halo.spec import HaloChoice, HaloSpec
+from haloconv._backends.cuda.halo.spec import MOST_COPY_BYTES, HaloChoice, HaloSpec
 from haloconv._backends.cuda.halo.tiling import FLAT, MOST_STRIDE, Shape, Tiling, outer_axes_to_try, planes_of, reach
 from haloconv._core.layers import layer_of
 from haloconv._core.problem import Problem, ceil_div, round_up
@@ -20,6 +22,7 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 _SHAPES_TRIED = {True: 12, False: 3}  # in a wide search, and in a narrow one
 _MOST_LIKELY_REACH = 256  # of a flat piece: wider images do better in boxes, unless they are pointwise
 _MOST_STAGES = 8
+_LEAST_COPIED_PRODUCTS = 256  # that an element of the input takes part in
 _MOST_SPLIT_STEP_BYTES = 128  # each 32 may cost the sum of a step its last place
 _FILTER_STAGE_BYTES = 24 * 1024  # larger stages leave too few of them
 _MOST_SWAPPED_CHANNELS, _MOST_SWAPPED_OUTPUTS = 160, 160 * 128  # of a consumer, for its registers
@@ -212,7 +215,7 @@ def _may_stream_k(layout: Layout) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _specs(access: Access, shape: Shape, flat_reach: int, tiles: int) -> list[HaloSpec]:
+def _specs(access: Access, shape: Shape, flat_reach: int, tiles: int, copies: bool) -> list[HaloSpec]:
     """`tiles` is how many an SM gets, as far as that limits the stages."""
     layer, specs = access.layer, list[HaloSpec]()
     for loader in access.loaders(tiling := access.tiling(shape, flat_reach)):
@@ -222,7 +225,8 @@ def _specs(access: Access, shape: Shape, flat_reach: int, tiles: int) -> list[Ha
         least = access_of(access.kernel, access.given, access.target, access.needs(shape, loader), access.use)
         tried = (_layout(least, tiling, loader, size, n, tiles) for size in _row_sizes(access) for n in (1, 2))
         for layout in filter(None, tried):
-            configs = [layout.config, *[layout.config._replace(stream_k=True)] * _may_stream_k(layout)]
+            config = layout.config._replace(copies=copies)
+            configs = [config, *[config._replace(stream_k=True)] * _may_stream_k(layout)]
             specs += [HaloSpec(access.kernel, access.given, access.target, each, least.alignment) for each in configs]
     return specs
 
@@ -235,15 +239,27 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
     return why_no_tensor_cores(problem, target)
 
 
-def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Iterator[HaloChoice]:
-    for count in outer_axes_to_try(layer := layer_of(problem)):
-        access = access_of(kernel, layer, target, alignment := alignment_of(problem), Use(count))
-        yield from _candidates(access, problem, search)
-        if access.can_gather:
-            yield from _candidates(access_of(kernel, layer, target, alignment, Use(gathers=True)), problem, search)
+def _may_copy(problem: Problem) -> bool:
+    """Where that leaves the loaders nothing to do, and they would have done it several times."""
+    is_ready = operand_type(problem)[0] in (problem.input.dtype, "tf32") and not problem.allows_fp8
+    has_work = problem.prologue or not (geometry.is_channels_last(problem.input) or alignment_of(problem).tma_input)
+    repeats = problem.out_channels * problem.taps >= _LEAST_COPIED_PRODUCTS and problem.in_channels >= 16
+    fits = copy.nbytes(problem.input) <= MOST_COPY_BYTES and not problem.batch_invariant
+    return bool(is_ready and has_work and repeats and fits)
 
 
-def _candidates(access: Access, problem: Problem, search: Search) -> Iterator[HaloChoice]:
+def candidates(kernel: str, given: Problem, target: Target, search: Search) -> Iterator[HaloChoice]:
+    for problem in (given, copy.after(given)) if _may_copy(given) else (given,):
+        layer, alignment = layer_of(problem), alignment_of(problem)
+        for count in outer_axes_to_try(layer):
+            access = access_of(kernel, layer, target, alignment, Use(count))
+            yield from _candidates(access, problem, given, search)
+            if access.can_gather:
+                gathering = access_of(kernel, layer, target, alignment, Use(gathers=True))
+                yield from _candidates(gathering, problem, given, search)
+
+
+def _candidates(access: Access, problem: Problem, given: Problem, search: Search) -> Iterator[HaloChoice]:
     target, planes = access.target, planes_of(problem, access.outer_axes)
     y, flat_reach = access.axes[0], round_up(access.flat_reach(planes), 16)  # so that a kernel serves several widths
     kinds = [(8, 0)] * ((planes.height > 1 or reach(y) > 0) and not access.pixel_major) + [(1, 0)] * (reach(y) == 0)
@@ -259,10 +275,10 @@ def _candidates(access: Access, problem: Problem, search: Search) -> Iterator[Ha
     most_tiles = ceil_div(2 * _MOST_STAGES * 128, access.layer.in_channels * access.operand_bytes * access.outer_taps)
     most_tiles = min(most_tiles, 2 * _MOST_STAGES)
     each = (
-        _specs(access, shape, extra, min(ceil_div(tiles, target.sms), most_tiles))
+        _specs(access, shape, extra, min(ceil_div(tiles, target.sms), most_tiles), problem is not given)
         for *_, shape, extra, tiles in sorted(ranking)
     )
     for specs in itertools.islice(filter(None, each), _SHAPES_TRIED[search.wide]):
         for spec in specs:
-            own = (each for each in spec.choices(problem) if spec.config.stream_k == (each.grid.shared_tiles > 0))
-            yield from own if search.wide else sorted(own, key=lambda choice: choice.seconds)[:1]
+            own = spec.choices(given) if search.wide else spec.usual_choices(given)
+            yield from (choice for choice in own if spec.config.stream_k == (choice.grid.shared_tiles > 0))

@@ -13,65 +13,64 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 
 # The main loop.
 WGMMA_FACTOR = 1.33  # over the tensor cores' nominal time, as the GPU slows its clock to stay within its power
-MMA_FACTOR = 0.957
-MMA_SHARED_FACTOR = 2.23  # over the time of moving 128 bytes a cycle through shared memory
-FEW_WARPS_FACTOR = 0.209  # more, with only one warp to each scheduler
-MMA_STEP_CYCLES = 171.0  # that a consumer loses between two steps, which another consumer can use
-MMA_DRAIN_CYCLES = 96.2  # of a step, which no other consumer uses
-GATHER_CYCLES = 284.0  # the same where it gathers a step's pixels into registers
+MMA_FACTOR = 0.994
+MMA_SHARED_FACTOR = 2.21  # over the time of moving 128 bytes a cycle through shared memory
+FEW_WARPS_FACTOR = 0.184  # more, with only one warp to each scheduler
+MMA_STEP_CYCLES = 178.0  # that a consumer loses between two steps, which another consumer can use
+MMA_DRAIN_CYCLES = 88.4  # of a step, which no other consumer uses
+GATHER_CYCLES = 286.0  # the same where it gathers a step's pixels into registers
 SPLIT_CYCLES = 34.6  # of a step, for each accumulator of a thread, where float32 is split
-BUSY_LOADERS_FACTOR = 0.118  # more beside six transposing warps
-PRODUCT_LATENCY = 57.0  # from one wgmma to the next on the same accumulators
+BUSY_LOADERS_FACTOR = 0.12  # more beside six transposing warps
+PRODUCT_LATENCY = 57.8  # from one wgmma to the next on the same accumulators
 # Loading.
-LOAD_LATENCY = 394.0
-RING_MISS_FACTOR = 0.952  # more where loads miss the L2 cache
-REQUEST_CYCLES = 53.5  # for a stage, whatever its size
-INPUT_ROW_CYCLES = 1.27  # for a request to the L2 cache, while all SMs are loading
-FILTER_ROW_CYCLES = 0.927
-PORT_BYTES = 72.0  # a cycle, that one SM takes in
-ZERO_ROW_CYCLES = 2.25  # of the TMA, for a row that lies outside its array
-CUT_ROW_CYCLES = 10.7  # the same where the channels end within it
-RAW_STAGE_CYCLES = 163.0
-RAW_AHEAD_FACTOR = 0.546  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 6.67  # for a load or store of a transposing thread
-PROLOGUE_CYCLES = 35.3
-ROUNDING_CYCLES = 10.3  # to FP8, where there is no prologue
-BATCH_LATENCY = 237.0  # of loads to registers
-RUN_LATENCY = 355.0  # more where they take runs of pixels
-MEMORY_LATENCY = 659.0  # more where they miss the L2 cache
-TASK_CYCLES = 10.9  # more for each load of a thread that is in flight with them
-MANY_TASKS_FACTOR = 0.179  # more for each task, as they crowd the registers
-SPLIT_LOAD_CYCLES = 17.9  # to split a float32
-LINE_CYCLES = 0.992  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 0.902
-ASYNC_CYCLES = 64.6  # for a copy of a thread
-SPARE_SHARE = 0.0758  # of a task's time, if it has nothing to load
+LOAD_LATENCY = 406.0
+RING_MISS_FACTOR = 0.949  # more where loads miss the L2 cache
+REQUEST_CYCLES = 47.3  # for a stage, whatever its size
+INPUT_ROW_CYCLES = 1.25  # for a request to the L2 cache, while all SMs are loading
+FILTER_ROW_CYCLES = 0.879
+ZERO_ROW_CYCLES = 2.37  # of the TMA, for a row that lies outside its array
+CUT_ROW_CYCLES = 10.6  # the same where the channels end within it
+RAW_STAGE_CYCLES = 164.0
+RAW_AHEAD_FACTOR = 0.55  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 6.74  # for a load or store of a transposing thread
+PROLOGUE_CYCLES = 35.7
+ROUNDING_CYCLES = 10.4  # to FP8, where there is no prologue
+BATCH_LATENCY = 244.0  # of loads to registers
+RUN_LATENCY = 367.0  # more where they take runs of pixels
+MEMORY_LATENCY = 651.0  # more where they miss the L2 cache
+TASK_CYCLES = 11.7  # more for each load of a thread that is in flight with them
+MANY_TASKS_FACTOR = 0.168  # more for each task, as they crowd the registers
+SPLIT_LOAD_CYCLES = 17.7  # to split a float32
+LINE_CYCLES = 0.993  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 0.971
+ASYNC_CYCLES = 66.5  # for a copy of a thread
+SPARE_SHARE = 0.0589  # of a task's time, if it has nothing to load
 # The epilogue.
-TILE_CYCLES = 144.0
-PASS_CYCLES = 75.3
-STAGING_CYCLES = 3.33  # for an accumulator of a thread
-MOMENT_CYCLES = 13.1  # the same, to gather its moments
-CRAMPED_CYCLES = 21.1  # the same, where stream-K makes a consumer spill registers
-THREAD_STORE_CYCLES = 20.6  # for a store of a thread
-SPILL_CYCLES = 3.68  # for a pixel, where the addresses of those stores do not fit the registers
-STORE_BYTE_CYCLES = 0.0272
-STORE_LINE_CYCLES = 2.83
-CUT_LINE_CYCLES = 3.18  # more where the channels end within it
-PART_SECTOR_CYCLES = 1.57
+TILE_CYCLES = 133.0
+PASS_CYCLES = 76.0
+STAGING_CYCLES = 3.14  # for an accumulator of a thread
+MOMENT_CYCLES = 13.0  # the same, to gather its moments
+CRAMPED_CYCLES = 20.9  # the same, where stream-K makes a consumer spill registers
+THREAD_STORE_CYCLES = 19.6  # for a store of a thread
+SPILL_CYCLES = 3.6  # for a pixel, where the addresses of those stores do not fit the registers
+STORE_BYTE_CYCLES = 0.0289
+STORE_LINE_CYCLES = 2.81
+CUT_LINE_CYCLES = 2.81  # more where the channels end within it
+PART_SECTOR_CYCLES = 1.62
 # The launch.
-START_CYCLES = 1110.0
-MAP_CYCLES = 476.0  # more until the TMA has its first input
-SECOND_BLOCK_CYCLES = 104.0
-FILL_SHARE = 0.438  # of a chunk's loading, before the first products
-SERIAL_SHARE = 0.362  # of memory's time for a block's first tile, which nothing overlaps
+START_CYCLES = 989.0
+MAP_CYCLES = 498.0  # more until the TMA has its first input
+BLOCK_CYCLES = 2.54  # to start one
+FILL_SHARE = 0.347  # of a chunk's loading, before the first products
+SERIAL_SHARE = 0.323  # of memory's time for a block's first tile, which nothing overlaps
 STREAM_K_CYCLES = 1970.0  # for a kernel that has it, whether or not it shares tiles
-HAND_ON_CYCLES = 1310.0
-COLLECT_BYTE_CYCLES = 0.0346
-PACK_CYCLES = 3550.0
-PACK_FACTOR = 1.38  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.15
-TILE_SHARPNESS = 3.12
-MEMORY_SHARPNESS = 3.68
+HAND_ON_CYCLES = 1190.0
+COLLECT_BYTE_CYCLES = 0.0352
+PACK_CYCLES = 3670.0
+PACK_FACTOR = 1.39  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.16
+TILE_SHARPNESS = 2.99
+MEMORY_SHARPNESS = 3.74
 
 
 def _product_cycles(access: Access, shape: Shape) -> tuple[float, float]:
@@ -120,8 +119,6 @@ class Rates(NamedTuple):
 
     input_requests: float  # to the L2 cache, beside all other blocks'
     filter_requests: float
-    input_port: float  # through the SM's own port
-    filter_port: float
     stages: float  # to ask for them
     tma: float  # to fill in zeros
     overhang: float  # more, times the share of a box that lies outside the image
@@ -307,8 +304,6 @@ def rates(layout: Layout) -> Rates:
     return Rates(
         input_bytes / _input_row_bytes(layout) * INPUT_ROW_CYCLES,
         access.planes * access.taps * filter_rows * FILTER_ROW_CYCLES,
-        input_bytes / PORT_BYTES,
-        access.planes * access.taps * layout.filter_rows * layout.depth_bytes / PORT_BYTES,
         access.taps // config.stage_taps * REQUEST_CYCLES,
         *_zero_fill_cycles(layout),
         thread_cycles(layout),
@@ -352,13 +347,12 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
         rate.waiting * (steps > config.filter_stages) * (1 + RING_MISS_FACTOR * (1 - cached)),
         sharpness=LOAD_SHARPNESS,
     )
-    loading = cost.overlapped(loading, (rate.input_port * filled + rate.filter_port) * sharing, sharpness=8)
     waves = ceil_div(grid.tiles - grid.shared_tiles, slots)
     cycles = waves * _segment_cycles(rate, chunks, loading, rate.storing * pixels / config.shape.pixels, sharing)
     if grid.shared_tiles:
         cycles += _segment_cycles(rate, grid.share, loading, rate.storing, sharing) + HAND_ON_CYCLES + rate.record
         cycles += chunks / grid.share * rate.record
     cycles += SERIAL_SHARE * memory / ceil_div(grid.tiles, slots)
-    start = rate.start + FILL_SHARE * loading + SECOND_BLOCK_CYCLES * (sharing - 1)
+    start = rate.start + FILL_SHARE * loading + BLOCK_CYCLES * grid.blocks
     cycles = cost.overlapped(cycles, memory, sharpness=MEMORY_SHARPNESS)
     return cost.seconds(start + cycles + rate.packing, target)

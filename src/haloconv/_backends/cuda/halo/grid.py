@@ -7,6 +7,7 @@ from haloconv._backends.cuda.halo.tiling import FLAT, planes_of
 from haloconv._core.problem import Problem, ceil_div, round_up
 
 _MOST_HELPERS = 4  # of one tile, as its last block reads their accumulators one after another
+_LEAST_NARROWED_PIXELS = 40  # with fewer, blocks lose more by queueing for the same filters than they save
 
 
 class Grid(NamedTuple):
@@ -34,7 +35,7 @@ class Grid(NamedTuple):
         planes, per_pixel_tile = planes_of(problem, layout.access.outer_axes), self.tiles // self.pixel_tiles
         most_pieces = round_up(self.tiles, slots) // per_pixel_tile * shape.pieces
         width = ceil_div(planes.width, most_pieces // (planes.images * self.rows))
-        if width == shape.columns:
+        if (width := max(width, ceil_div(_LEAST_NARROWED_PIXELS, shape.rows))) >= shape.columns:
             return None
         columns = ceil_div(planes.width, width)
         pixel_tiles = ceil_div(planes.images * self.rows * columns, shape.pieces)

@@ -34,6 +34,7 @@ class HaloConfig(NamedTuple):
     stream_k: bool = False  # whether it can
     outer_axes: int = 0  # see `tiling.cuh`
     gathers: bool = False  # see `wgmma_loop.cuh`
+    copies: bool = False  # the input first; then the spec's layer and alignment are those that go with the copy
 
     @property
     def use(self) -> Use:

@@ -4,9 +4,11 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from haloconv._backends import MOST_WORKSPACE
+from haloconv._backends import MOST_WORKSPACE, SCRATCH_ALIGNMENT
+from haloconv._backends.cuda import copy
 from haloconv._backends.cuda.common import params
-from haloconv._backends.cuda.common.launch import TensorMap
+from haloconv._backends.cuda.common.alignment import alignment_of
+from haloconv._backends.cuda.common.launch import Copy, TensorMap
 from haloconv._backends.cuda.common.source import Config, Setting, wgmma_macros
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec
 from haloconv._backends.cuda.halo import cost, maps
@@ -16,8 +18,10 @@ from haloconv._backends.cuda.halo.layout import HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, launched, phases, planes_of
 from haloconv._backends.cuda.pack import Packing
 from haloconv._core.caches import cached
-from haloconv._core.problem import Problem, ceil_div
+from haloconv._core.layers import layer_of
+from haloconv._core.problem import Problem, ceil_div, round_up
 
+MOST_COPY_BYTES = MOST_WORKSPACE // 2  # the rest is for stream-K
 READY_TOKEN = secrets.randbits(64) | 1  # see `stream_k.cuh`
 
 
@@ -161,29 +165,51 @@ class HaloSpec(CudaSpec[HaloConfig]):
             "STAGING_OFFSET": layout.staging_offset,
         }
 
-    def choices(self, problem: Problem) -> list["HaloChoice"]:
+    def bind(self, problem: Problem) -> CudaChoice[Any] | None:
+        if not self.config.copies:
+            return super().bind(problem)
+        fits = copy.nbytes(problem.input) <= MOST_COPY_BYTES and layer_of(seen := copy.after(problem)) == self.layer
+        return self._bind(problem) if fits and alignment_of(seen).allows(self.alignment) else None
+
+    def choices(self, given: Problem) -> list["HaloChoice"]:
         """With whole tiles; and narrowed or with stream-K, where it can and that may help. It trusts the alignment."""
-        layout = self.layout
+        layout, problem = self.layout, copy.after(given) if self.config.copies else given
         grids = [grid := Grid.of(layout, problem)]
         if grid.spare_slots < 0:
             return []
         if layout.narrows and (narrowed := grid.narrowed(layout, problem)):
             grids.append(narrowed)
         shared = grid.with_stream_k(layout) if self.config.stream_k else None
-        if shared and shared.blocks * layout.record_bytes <= MOST_WORKSPACE:
+        if shared and shared.blocks * layout.record_bytes <= MOST_WORKSPACE - MOST_COPY_BYTES * self.config.copies:
             grids.append(shared)
-        return [HaloChoice(self, problem, grid) for grid in grids]
+        return [HaloChoice(self, problem, grid, given) for grid in grids]
+
+    def usual_choices(self, given: Problem) -> list["HaloChoice"]:
+        """Narrowed tiles gain more than the estimates show, so they take the place of the whole ones."""
+        choices = self.choices(given)
+        return choices[any(choice.grid.spare_columns for choice in choices) :]
 
     def _bind(self, problem: Problem) -> "HaloChoice | None":
-        return min(self.choices(problem), key=lambda choice: choice.seconds, default=None)
+        return min(self.usual_choices(problem), key=lambda choice: choice.seconds, default=None)
 
 
 @dataclass(frozen=True)
 class HaloChoice(CudaChoice[HaloSpec]):
     grid: Grid
+    given: Problem  # which differs from `problem` where the input is copied
 
     def estimate(self) -> float:
-        return cost.seconds(self.spec.layout, self.spec.rates, self.problem, self.grid)
+        target = self.spec.target
+        copying = copy.cycles(self.given.input, target) / target.clock_hz if self.spec.config.copies else 0
+        return copying + cost.seconds(self.spec.layout, self.spec.rates, self.problem, self.grid)
+
+    @property
+    def copies(self) -> tuple[Copy, ...]:
+        return (
+            (Copy("input", self._record_bytes, copy.launch(self.given.input, self.given)),)
+            if self.spec.config.copies
+            else ()
+        )
 
     @property
     def tile(self) -> tuple[int, int, int, int]:
@@ -191,8 +217,16 @@ class HaloChoice(CudaChoice[HaloSpec]):
         return channels, rows, columns - self.grid.spare_columns * self.spec.config.shape.pieces, depth
 
     @property
+    def _record_bytes(self) -> int:
+        return (
+            round_up(self.grid.blocks * self.spec.layout.record_bytes, SCRATCH_ALIGNMENT)
+            if self.grid.shared_tiles
+            else 0
+        )
+
+    @property
     def workspace_bytes(self) -> int:
-        return self.grid.blocks * self.spec.layout.record_bytes if self.grid.shared_tiles else 0
+        return self._record_bytes + copy.nbytes(self.given.input) * self.spec.config.copies
 
     @cached
     def moment_parts(self) -> int:
@@ -207,10 +241,11 @@ class HaloChoice(CudaChoice[HaloSpec]):
 
     def explain(self) -> dict[str, str]:
         layout, config, grid = self.spec.layout, self.spec.config, self.grid
+        source = ", from a channels-last copy" * config.copies
         return super().explain() | {
             "split": f"stream-K over {grid.shared_tiles} of {grid.tiles} tiles" if grid.shared_tiles else "none",
             "operands": "float32 as three bfloat16" if layout.access.splits else layout.access.operand,
-            "input": f"by {config.loader}, in {config.halo_stages} stages of {layout.halo_bytes} bytes",
+            "input": f"by {config.loader}, in {config.halo_stages} stages of {layout.halo_bytes} bytes{source}",
             "output": "by TMA" if layout.access.tma_store(config.shape) else "by threads",
         }
 

@@ -52,7 +52,8 @@ def join_moments(
     Without `groups`, those two get each channel's mean and variance over the whole batch.
     """
     batch, channels, pixels = shape
-    is_affine, threads = groups is not None, _JOIN_THREADS if groups else _THREADS
+    is_affine = groups is not None
+    threads = _JOIN_THREADS if groups and parts * channels // groups > 2 * _JOIN_THREADS else _THREADS
     if groups is None:
         batch, parts, pixels, groups = 1, batch * parts, batch * pixels, channels
     settings: dict[str, Setting] = {

@@ -12,7 +12,7 @@ struct alignas(64) Params {
 };
 
 constexpr int MY_CHANNELS = Config::CHANNELS_LAST ? Config::RUN : 1, MY_PIXELS = Config::RUN / MY_CHANNELS,
-              IN_FLIGHT = 4;
+              IN_FLIGHT = 8;
 constexpr int BLOCK_CHANNELS = Config::CHANNEL_THREADS * MY_CHANNELS,
               PIXEL_THREADS = Config::THREADS / Config::CHANNEL_THREADS;
 

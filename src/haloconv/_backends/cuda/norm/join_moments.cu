@@ -38,6 +38,14 @@ KERNEL(Config::THREADS, 1) haloconv_join_moments(const GRID_CONSTANT Params p) {
   wait_for_predecessor();
   // Each thread joins its share of the parts, as distances from one origin, and then the block joins the threads'.
   const float origin = load_float(moments + 1);
+  Index channel = first_channel + thread_index();
+  const Index end_channel = first_channel + p.group_channels.value;
+  float weight = 1, bias = 0;  // fetched ahead, as the kernel is little more than its latencies
+  auto fetch = [&] {
+    if constexpr (Config::HAS_WEIGHT) weight = load_float(p.weight + channel * p.weight_stride, channel < end_channel);
+    if constexpr (Config::HAS_BIAS) bias = load_float(p.bias + channel * p.bias_stride, channel < end_channel);
+  };
+  fetch();
   const Index records = p.parts * p.group_channels.value;
   float count = 0, own = 0, spread = 0;
   for (Index first = thread_index(); first < records; first += BATCH * Config::THREADS) {
@@ -46,8 +54,8 @@ KERNEL(Config::THREADS, 1) haloconv_join_moments(const GRID_CONSTANT Params p) {
     for (int i = 0; i < BATCH; i++) {
       Index part = first + i * Config::THREADS;
       const bool exists = part < records;
-      const Index channel = p.group_channels.peel(part);
-      held[i] = load_global<16>(moments + 4 * (part * p.channels + channel), exists);
+      const Index within = p.group_channels.peel(part);
+      held[i] = load_global<16>(moments + 4 * (part * p.channels + within), exists);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
@@ -62,10 +70,8 @@ KERNEL(Config::THREADS, 1) haloconv_join_moments(const GRID_CONSTANT Params p) {
   const float offset = average(count * own), mean = origin + offset;
   const float variance = average(fmaf(count * (own - offset), own - offset, spread));
   const float normaliser = 1 / sqrtf(variance + as_float(p.epsilon_bits));
-  for (Index channel = first_channel + thread_index(); channel < first_channel + p.group_channels.value;
-       channel += Config::THREADS) {
-    const float scale = Config::HAS_WEIGHT ? normaliser * load_float(p.weight + channel * p.weight_stride) : normaliser;
-    const float shift = fmaf(-mean, scale, Config::HAS_BIAS ? load_float(p.bias + channel * p.bias_stride) : 0);
+  for (; channel < end_channel; channel += Config::THREADS, fetch()) {
+    const float scale = normaliser * weight, shift = fmaf(-mean, scale, bias);
     store_global<4>(p.scale + sample * p.channels + channel, {as_bits(Config::IS_AFFINE ? scale : mean)});
     store_global<4>(p.shift + sample * p.channels + channel, {as_bits(Config::IS_AFFINE ? shift : variance)});
   }

@@ -9,23 +9,23 @@ from haloconv._core.problem import Problem, ceil_div
 if TYPE_CHECKING:
     from haloconv._backends.cuda.warp import WarpSpec
 
-LOAD_INSTRUCTIONS = 4.75
-WINDOW_INSTRUCTIONS = 1.68  # more for a load from a padded window
-TERM_INSTRUCTIONS = 8.29  # to take a term's number apart
-SPLIT_INSTRUCTIONS = 4.21  # to split a float32
-PRODUCT_INSTRUCTIONS = 5.66  # as many as issue while the tensor cores work on one
-ROW_INSTRUCTIONS = 8.0  # for a sum that changes lanes in shared memory
-SETUP_INSTRUCTIONS = 165.0
-LINE_CYCLES = 0.441  # for each cache line that a load touches
-LOAD_LATENCY = 527.0
-ALONE_CYCLES = 1.45  # for an instruction of a warp that waits on nothing but itself
-JOIN_CYCLES = 13.8  # to add a fragment of another warp
-STORE_FACTOR = 0.486
-L2_FACTOR = 0.544
-SCALAR_STORE_FACTOR = 0.368  # more for stores of one element
-SPREAD_CYCLES = 710.0  # more, to start and end a block on every SM
-LOW_OCCUPANCY_WARPS = 1.66  # with so few resident, the cache is busy only half of the time
-FIXED_CYCLES = 287.0
+LOAD_INSTRUCTIONS = 4.95
+WINDOW_INSTRUCTIONS = 1.42  # more for a load from a padded window
+TERM_INSTRUCTIONS = 8.72  # to take a term's number apart
+SPLIT_INSTRUCTIONS = 4.39  # to split a float32
+PRODUCT_INSTRUCTIONS = 5.45  # as many as issue while the tensor cores work on one
+ROW_INSTRUCTIONS = 8.22  # for a sum that changes lanes in shared memory
+SETUP_INSTRUCTIONS = 164.0
+LINE_CYCLES = 0.432  # for each cache line that a load touches
+LOAD_LATENCY = 526.0
+ALONE_CYCLES = 1.43  # for an instruction of a warp that waits on nothing but itself
+JOIN_CYCLES = 14.2  # to add a fragment of another warp
+STORE_FACTOR = 0.504
+L2_FACTOR = 0.541
+SCALAR_STORE_FACTOR = 0.364  # more for stores of one element
+SPREAD_CYCLES = 708.0  # more, to start and end a block on every SM
+LOW_OCCUPANCY_WARPS = 1.71  # with so few resident, the cache is busy only half of the time
+FIXED_CYCLES = 280.0
 
 
 class Rates(NamedTuple):
