@@ -19,13 +19,13 @@ import numpy as np
 import timings
 from scipy.optimize import least_squares
 
-from haloconv._backends.cuda import copy, direct, fma, warp
+from haloconv._backends.cuda import direct, fma, image_copy, warp
 from haloconv._backends.cuda.gradient import parts, planar, sliding, staged
 from haloconv._backends.cuda.halo import cost as halo_cost
 from haloconv._backends.cuda.halo.spec import HaloSpec
 
 MODELS = {  # the kind of spec, and the modules that have its constants
-    "halo": (HaloSpec, [halo_cost, copy]),
+    "halo": (HaloSpec, [halo_cost, image_copy]),
     "warp": (warp.WarpSpec, [warp.cost]),
     "direct": (direct.DirectSpec, [direct.cost]),
     "fma": (fma.FmaSpec, [fma]),

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from haloconv._arguments import fusion
 from haloconv._backends import cuda
-from haloconv._backends.cuda import copy, direct, fma, warp
+from haloconv._backends.cuda import direct, fma, image_copy, warp
 from haloconv._backends.cuda.common import geometry
 from haloconv._backends.cuda.common.alignment import Alignment
 from haloconv._backends.cuda.common.target import Target
@@ -75,7 +75,7 @@ def _choice(problem: Problem, target: Target, specs: dict[Any, Any], kernel: str
             spec = staged.StagedSpec(kernel, layer, target, GradientConfig(*config), needs, copied)
     elif kernel in ("wgmma", "mma"):
         config = HaloConfig(Shape(*config[0]), *config[1:])
-        spec = HaloSpec(kernel, layer_of(copy.after(problem)) if config.copies else layer, target, config, needs)
+        spec = HaloSpec(kernel, layer_of(image_copy.after(problem)) if config.copies else layer, target, config, needs)
     elif kernel == "direct":
         spec = direct.DirectSpec(kernel, geometry.as_2d(layer), target, DirectConfig(*config), needs)
     elif kernel == "warp":

@@ -136,13 +136,8 @@ def test_moments_from_the_epilogue(case, card, kernel):
         arrays = case.arrays("floats")
         arrays["bias"].array[...] = 1e4 if case.mode == "tf32" else 100
         pointers = {name: pointer(placed) for name, placed in arrays.items()}
-        if choice.packing:
-            packed = emulator.Pointer(poisoned(choice.packed_bytes))
-            emulator.run(choice.pack_launch, runner.target, weight=pointers["weight"], output=packed)
-            pointers["weight"] = packed
         moments = new_moments(case.batch, choice.moment_parts, case.filters)
-        workspace = emulator.Pointer(poisoned(choice.workspace_bytes + 16))
-        emulator.run(choice.launch, runner.target, moments=moments, workspace=workspace, **pointers)
+        runner.run_step(choice, pointers | {"moments": moments})
         joined(arrays["output"].array, moments, choice.moment_parts, 4, runner.target)
 
 

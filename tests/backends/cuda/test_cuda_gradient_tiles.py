@@ -1,4 +1,6 @@
-"""Tiles of a filter's gradient that repeat some taps, as they do not divide them, or have narrow slabs."""
+"""Tiles of a filter's gradient that repeat some taps, as they do not divide them, or have narrow slabs or pieces."""
+
+from dataclasses import replace
 
 import pytest
 from cases import LAST, Case
@@ -62,3 +64,26 @@ def test_narrow_slabs_on_the_gpu(name):
     runner = hopper(Gpu())
     for choice in narrow(runner, NARROW[name]):
         runner.check(NARROW[name], choice)
+
+
+def short_pieces(runner, width):
+    case = Case(**LAYER, sizes=(11, width), padding=1, mode="fp16", input=LAST, weight=LAST)
+    spec = max(
+        (choice.spec for choice in runner.choices(replace(case, sizes=(11, 32)), "wgmma")), key=lambda s: s.tile[3]
+    )
+    choice = spec.bind(case.problem)
+    assert choice.tile[3] == 256 and choice.spare_columns == 32 - width - width % 2
+    return case, choice
+
+
+@pytest.mark.parametrize("width", [2, 13, 21, 30])
+def test_pieces_narrow_to_the_image_on_the_emulator(width):
+    runner = Emulator(sms=3)
+    runner.check(*short_pieces(runner, width), ["integers"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [2, 13, 21, 30])
+def test_pieces_narrow_to_the_image_on_the_gpu(width):
+    runner = hopper(Gpu())
+    runner.check(*short_pieces(runner, width))

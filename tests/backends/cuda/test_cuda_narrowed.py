@@ -15,7 +15,7 @@ CASES = {
     "in_place": replace(ROWS, filters=96, residual="output", activation="relu"),
     "tf32_1d": replace(BOXES, mode="tf32", sizes=(150,), taps=(5,), dilation=3),
     "grouped": replace(BOXES, channels=32, filters=32, groups=3),
-    "3d": replace(BOXES, batch=1, channels=16, sizes=(3, 5, 9), taps=(2, 3, 3)),
+    "3d": replace(BOXES, batch=1, channels=16, sizes=(3, 5, 13), taps=(2, 3, 3)),
     "upsampled": replace(BOXES, channels=32, sizes=(5, 9), upsample=2),
 }
 

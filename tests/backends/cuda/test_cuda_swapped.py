@@ -18,6 +18,9 @@ CASES = {
     "tf32_groups": replace(FUSED, filters=32, groups=2, mode="tf32", stride=2),
     "nchw": replace(FUSED, input=FIRST, residual=FIRST, sizes=(15, 64)),
     "nchw_1d": replace(FUSED, filters=24, input=FIRST, residual=Layout(offset=1), sizes=(301,), taps=(5,)),
+    "nchw_1x1": replace(FUSED, taps=(1, 1), padding=0, input=FIRST, residual=FIRST, sizes=(12, 28), mode="bf16"),
+    "nchw_1x1_short_planes": replace(LAYER, taps=(1, 1), padding=0, input=FIRST, batch=5, sizes=(8, 12), filters=24),
+    "nchw_1x1_by_threads": replace(LAYER, taps=(1, 1), padding=0, input=FIRST, batch=3, sizes=(14, 14), filters=32),
     "subpixel": replace(LAYER, sizes=(9, 20), upsample=2, bias=FIRST),
 }
 PLANAR = replace(FUSED, taps=(1, 1), padding=0, mode="tf32", input=FIRST, weight=FIRST, residual=FIRST)

@@ -116,8 +116,8 @@ DEVICE Bits<BYTES> load_global(const void* from, bool wanted = true) {
 }
 
 template <int BYTES>
-DEVICE void store_global(void* to, Bits<BYTES> v) {
-  emulator::store_global(to, v.word, emulator::width<BYTES>());
+DEVICE void store_global(void* to, Bits<BYTES> v, bool wanted = true) {
+  if (wanted) emulator::store_global(to, v.word, emulator::width<BYTES>());
 }
 
 template <int BYTES>

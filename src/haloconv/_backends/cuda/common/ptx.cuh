@@ -133,17 +133,21 @@ DEVICE Bits<BYTES> load_global(const void* from, bool wanted = true) {
   return v;
 }
 
+// It is predicated too: behind a branch, each store would work out its whole address anew.
 template <int BYTES>
-DEVICE void store_global(void* to, Bits<BYTES> v) {
+DEVICE void store_global(void* to, Bits<BYTES> v, bool wanted = true) {
   const u32* w = v.word;
+#define STORE(rest, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." rest "; }" ::"l"(to), "r"(+wanted), __VA_ARGS__)
   if constexpr (BYTES == 2)
-    asm volatile("st.global.u16 [%0], %1;" ::"l"(to), "r"(w[0]));
+    STORE("u16 [%0], %2", "r"(w[0]));
   else if constexpr (BYTES == 4)
-    asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(w[0]));
+    STORE("b32 [%0], %2", "r"(w[0]));
   else if constexpr (BYTES == 8)
-    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+    STORE("v2.b32 [%0], {%2, %3}", "r"(w[0]), "r"(w[1]));
   else
-    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    STORE("v4.b32 [%0], {%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+#undef STORE
 }
 
 template <int BYTES>

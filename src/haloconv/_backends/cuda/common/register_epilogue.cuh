@@ -25,9 +25,8 @@ DEVICE void store_block(const Problem& p, const float (&acc)[CHANNELS][PIXELS], 
   const Index base = group * Index(p.out_channels) + first_channel, channels = Index(p.out_channels) - first_channel;
 #pragma unroll
   for (int j = 0; j < PIXELS; j += PIXEL_RUN) {
-    if (j >= pixels) break;
     const Pixel pixel = pixel_at(j);
-    auto exists = [&](int i) { return i < channels && !is_skipped(p, base + i, pixel); };
+    auto exists = [&](int i) { return j < pixels && i < channels && !is_skipped(p, base + i, pixel); };
     Bits<BYTES> residual[CHANNELS];
 #pragma unroll
     for (int i = 0; Config::HAS_RESIDUAL && i < CHANNELS; i += CHANNEL_RUN) {
@@ -46,7 +45,7 @@ DEVICE void store_block(const Problem& p, const float (&acc)[CHANNELS][PIXELS], 
       }
       const Index offset =
           pixel.offset(p.output_strides) + filter_offset(p, OF_OUTPUT, p.output_strides.channel, base + i);
-      if (exists(i)) store_global<BYTES>(p.output + offset, narrow<Input>(values));
+      store_global<BYTES>(p.output + offset, narrow<Input>(values), exists(i));
     }
   }
 }

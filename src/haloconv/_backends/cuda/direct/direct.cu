@@ -45,10 +45,11 @@ KERNEL(Config::THREADS, Config::RESIDENT_BLOCKS) haloconv_direct(const GRID_CONS
   }
   const Outputs& outputs = products.finish();
   admit_successor();
+  if (!exists) return;
 #pragma unroll
   for (int row = 0; row < Config::ROWS; row++) {
-    if (!exists || corner.at[Y] + row >= int(p.out_size[Y].value)) break;
-    store_block(p, outputs[row], 0, channel, Index(p.out_size[X].value) - corner.at[X], [&](int j) {
+    const bool has_row = corner.at[Y] + row < int(p.out_size[Y].value);
+    store_block(p, outputs[row], 0, channel, has_row ? Index(p.out_size[X].value) - corner.at[X] : 0, [&](int j) {
       Pixel pixel = corner;
       pixel.at[Y] += row, pixel.at[X] += j;
       return pixel;

@@ -123,16 +123,17 @@ DEVICE void consume(const Params& params, const Work& work, int warpgroup, int t
   admit_successor();
 
   const input::Problem& p = params.problem;
-  products.for_each_run([&](int slab, int row, int column, const auto& sums) {
-    const Index filter = Index(work.filter_chunk + filter_chunk) * gradient::CHUNK_CHANNELS + row;
-    const int tile_tap = (first_slab + slab) * Config::SLABS_ARE_TAPS;
-    const int tap = work.outer_tap * input::HALO_TAPS + work.first_tap + tile_tap;
-    Index channel =
-        Index(work.input_chunk) * input::CHUNK_CHANNELS + (first_slab + slab) * !Config::SLABS_ARE_TAPS * 64 + column;
-    if constexpr (Config::BUNDLED) channel -= u32(filter) / Config::GROUP_FILTERS * Config::GROUP_CHANNELS;
-    if (filter < Index(p.out_channels) && (!Config::BUNDLED || channel >= 0) && tile_tap >= work.repeated_taps)
-      params.destination.store(p.output, p.workspace, work.part, work.group * Index(p.out_channels) + filter, tap,
-                               channel, sums);
+  params.destination.storing(p.output, p.workspace, work.part, [&](auto store) {
+    products.for_each_run([&](int slab, int row, int column, const auto& sums) {
+      const Index filter = Index(work.filter_chunk + filter_chunk) * gradient::CHUNK_CHANNELS + row;
+      const int tile_tap = (first_slab + slab) * Config::SLABS_ARE_TAPS;
+      const int tap = work.outer_tap * input::HALO_TAPS + work.first_tap + tile_tap;
+      Index channel =
+          Index(work.input_chunk) * input::CHUNK_CHANNELS + (first_slab + slab) * !Config::SLABS_ARE_TAPS * 64 + column;
+      if constexpr (Config::BUNDLED) channel -= u32(filter) / Config::GROUP_FILTERS * Config::GROUP_CHANNELS;
+      const bool is_own = (!Config::BUNDLED || channel >= 0) && tile_tap >= work.repeated_taps;
+      store(work.group * Index(p.out_channels) + filter, tap, channel, sums, is_own && filter < Index(p.out_channels));
+    });
   });
 }
 

@@ -46,5 +46,5 @@ KERNEL(Config::THREADS, 1) haloconv_join_parts(const GRID_CONSTANT Params params
       for (int e = 0; e < Config::RUN; e++) totals[e] += widen<float>(theirs, e);
     }
   }
-  if (exists && lane == 0) params.destination.store(params.output, nullptr, 0, filter, tap, channel, totals);
+  params.destination.store<false>(params.output, nullptr, 0, filter, tap, channel, totals, exists && lane == 0);
 }

@@ -37,26 +37,33 @@ struct GradientParts {
     return ((part * Index(filters) + filter) * ALL_FILTER_TAPS + tap) * (Index(channels.value) + 3 & ~3) + channel;
   }
 
-  // RUN adjacent channels, from a multiple of RUN on.
-  template <int RUN>
+  // RUN adjacent channels, from a multiple of RUN on, to a part or else to the gradient itself.
+  template <bool TO_PART, int RUN>
   DEVICE void store(Input* output, char* workspace, Index part, Index filter, int tap, Index channel,
-                    const float (&acc)[RUN]) const {
-    if (channel >= Index(channels.value)) return;
-    if (Config::MAY_SPLIT && parts > 1) {
-      store_global<4 * RUN>((float*)workspace + part_offset(part, filter, tap, channel), narrow<float>(acc));
-    } else {
-      Index offset = filter * Index(filter_stride) + channel * Index(channel_stride);
+                    const float (&acc)[RUN], bool wanted) const {
+    auto has = [&](int e) { return wanted && channel + e < Index(channels.value); };
+    if constexpr (TO_PART)
+      return store_global<4 * RUN>((float*)workspace + part_offset(part, filter, tap, channel), narrow<float>(acc),
+                                   has(0));
+    Index offset = filter * Index(filter_stride) + channel * Index(channel_stride);
 #pragma unroll
-      for (int i = Config::FILTER_RANK - 1; i >= 0; tap /= Config::FILTER_TAPS(i--))
-        offset += tap % Config::FILTER_TAPS(i) * Index(tap_strides[i]);
-      if constexpr (RUN <= Config::GRADIENT_RUN)
-        return store_global<RUN * sizeof(Input)>(output + offset, narrow<Input>(acc));
+    for (int i = Config::FILTER_RANK - 1; i >= 0; tap /= Config::FILTER_TAPS(i--))
+      offset += tap % Config::FILTER_TAPS(i) * Index(tap_strides[i]);
+    if constexpr (RUN <= Config::GRADIENT_RUN)
+      return store_global<RUN * sizeof(Input)>(output + offset, narrow<Input>(acc), has(0));
 #pragma unroll
-      for (int e = 0; e < RUN; e++) {
-        const float sum[1] = {acc[e]};
-        if (channel + e < Index(channels.value))
-          store_global<sizeof(Input)>(output + (offset + e * Index(channel_stride)), narrow<Input>(sum));
-      }
+    for (int e = 0; e < RUN; e++) {
+      const float sum[1] = {acc[e]};
+      store_global<sizeof(Input)>(output + (offset + e * Index(channel_stride)), narrow<Input>(sum), has(e));
     }
+  }
+
+  // Calls `body` with a function `store(filter, tap, channel, sums, wanted)`, so that all its stores share one branch.
+  template <class Body>
+  DEVICE void storing(Input* output, char* workspace, Index part, Body body) const {
+    if (parts > 1)
+      body([&](const auto&... arguments) { store<true>(output, workspace, part, arguments...); });
+    else
+      body([&](const auto&... arguments) { store<false>(output, workspace, part, arguments...); });
   }
 };

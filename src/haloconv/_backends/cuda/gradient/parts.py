@@ -30,12 +30,11 @@ def counts(problem: Problem, tiles: int, slots: int, most: int, taken_bytes: int
     return sorted({1, *(min(max(halves * slots // (2 * tiles), 2), max(most, 1)) for halves in (1, 2, 4, 6))})
 
 
-def constants(layer: Problem, may_split: bool = True) -> dict[str, Setting]:
+def constants(layer: Problem) -> dict[str, Setting]:
     """For `parts.cuh`."""
     return {
         "FILTER_RANK": len(layer.axes),
         "FILTER_TAPS": layer.weight.shape[2:],
-        "MAY_SPLIT": may_split,
         "GRADIENT_RUN": widest_run(layer.weight, 1, _RUN),
     }
 
@@ -76,7 +75,7 @@ class Parts:
         tasks = problem.weight.shape[0] * problem.taps * runs
         roomy = [n for n in (32, 8, 2) if 2 * n <= self.count and tasks * n <= 2048 * target.sms]
         lanes = max(roomy, default=1)
-        settings = constants(problem, may_split=False) | {
+        settings = constants(problem) | {
             "Input": problem.weight.dtype,
             "Index": "int64" if self.is_large else "int32",
             "THREADS": _THREADS,

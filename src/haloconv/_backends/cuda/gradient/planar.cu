@@ -110,16 +110,17 @@ DEVICE void consume(const Params& params, const Work& work, int warpgroup, int t
   }
   admit_successor();
 
+  params.destination.storing(params.output, params.workspace, work.part, [&](auto store) {
 #pragma unroll
-  for (int n = 0; n < Config::SLABS * Config::FILTERS / 2; n++) {
-    const int slab = n % Config::SLABS, i = n / Config::SLABS;
-    const int filter = work.first_filter + i / 4 * 8 + thread % 4 * 2 + i % 2;
-    pin_register(acc[slab][i]);
-    const float sum[1] = {acc[slab][i]};
-    if (filter < int(params.filters))
-      params.destination.store(params.output, params.workspace, work.part, work.group * Index(params.filters) + filter,
-                               0, work.first_term + my_row + slab * 64 + i / 2 % 2 * 8, sum);
-  }
+    for (int n = 0; n < Config::SLABS * Config::FILTERS / 2; n++) {
+      const int slab = n % Config::SLABS, i = n / Config::SLABS;
+      const int filter = work.first_filter + i / 4 * 8 + thread % 4 * 2 + i % 2;
+      pin_register(acc[slab][i]);
+      const float sum[1] = {acc[slab][i]};
+      const Index term = work.first_term + my_row + slab * 64 + i / 2 % 2 * 8;
+      store(work.group * Index(params.filters) + filter, 0, term, sum, filter < int(params.filters));
+    }
+  });
 }
 
 KERNEL(128 * (Config::WARPGROUPS + 1), 1) haloconv_planar_gradient(const GRID_CONSTANT Params params) {

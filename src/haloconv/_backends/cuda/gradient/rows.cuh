@@ -74,14 +74,16 @@ template <int CHANNELS, int PIXELS>
 DEVICE void store_block(const Problem& p, const float (&acc)[CHANNELS][PIXELS], Index part, Index first_channel,
                         Index first_pixel) {
   const Index first_filter = p.gradient.groups.peel(part) * Index(p.out_channels) + first_channel;
+  p.gradient.destination.storing(p.output, p.workspace, part, [&](auto store) {
 #pragma unroll
-  for (int j = 0; j < PIXELS; j++) {
-    Index tap = first_pixel + j;
-    const Index channel = p.gradient.destination.channels.peel(tap);
+    for (int j = 0; j < PIXELS; j++) {
+      Index tap = first_pixel + j;
+      const Index channel = p.gradient.destination.channels.peel(tap);
 #pragma unroll
-    for (int i = 0; i < CHANNELS; i++) {
-      if (tap < ALL_FILTER_TAPS && first_channel + i < Index(p.out_channels))
-        p.gradient.destination.store<1>(p.output, p.workspace, part, first_filter + i, tap, channel, {acc[i][j]});
+      for (int i = 0; i < CHANNELS; i++) {
+        const float sum[1] = {acc[i][j]};
+        store(first_filter + i, tap, channel, sum, tap < ALL_FILTER_TAPS && first_channel + i < Index(p.out_channels));
+      }
     }
-  }
+  });
 }

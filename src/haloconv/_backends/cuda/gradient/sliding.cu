@@ -83,10 +83,11 @@ KERNEL(Config::THREADS, Config::RESIDENT_BLOCKS) haloconv_sliding_gradient(const
       for (int i = 0; i < PIXEL_THREADS; i++) totals[i % 4] += widen<float>(load_shared<4>(place(term, i, owner)));
       const Index row = block_filter + owner * Config::CHANNELS + k;
       const int tap = term / FILTER_CHANNELS;
-      if (row < Index(p.out_channels) && taps.has_column(tap % Config::INNER_TAPS(X)))
-        params.destination.store<1>(p.output, p.workspace, part, row, taps.first_tap + tap,
-                                    channel + term % FILTER_CHANNELS,
-                                    {totals[0] + totals[1] + (totals[2] + totals[3])});
+      const float total[1] = {totals[0] + totals[1] + (totals[2] + totals[3])};
+      params.destination.storing(p.output, p.workspace, part, [&](auto store) {
+        store(row, taps.first_tap + tap, channel + term % FILTER_CHANNELS, total,
+              row < Index(p.out_channels) && taps.has_column(tap % Config::INNER_TAPS(X)));
+      });
     }
   }
 }

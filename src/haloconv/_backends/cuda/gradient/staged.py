@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from haloconv._backends import MOST_WORKSPACE, SCRATCH_ALIGNMENT, Search
-from haloconv._backends.cuda import copy
+from haloconv._backends.cuda import image_copy
 from haloconv._backends.cuda.common import cost, geometry, params
 from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
 from haloconv._backends.cuda.common.launch import Copy, TensorMap
@@ -77,12 +77,14 @@ def _piece_cycles(stages: Stages) -> float:
 
 
 def _copy_bytes(problem: Problem) -> int:
-    return copy.nbytes(problem.input) + copy.nbytes(problem.output)
+    return image_copy.nbytes(problem.input) + image_copy.nbytes(problem.output)
 
 
 @functools.lru_cache(maxsize=64)
 def on_copies(problem: Problem) -> Problem:
-    return geometry.simplified(replace(problem, input=copy.of(problem.input), output=copy.of(problem.output)))
+    return geometry.simplified(
+        replace(problem, input=image_copy.of(problem.input), output=image_copy.of(problem.output))
+    )
 
 
 @dataclass(frozen=True)
@@ -180,8 +182,8 @@ class StagedChoice(GradientChoice[StagedSpec]):
     def copies(self) -> tuple[Copy, ...]:
         if not (given := self.copied):
             return ()
-        first = Copy("input", self._copies_offset, copy.launch(given.input))
-        return first, Copy("weight", first.offset + copy.nbytes(given.input), copy.launch(given.output))
+        first = Copy("input", self._copies_offset, image_copy.launch(given.input))
+        return first, Copy("weight", first.offset + image_copy.nbytes(given.input), image_copy.launch(given.output))
 
     @property
     def _copies_offset(self) -> int:
@@ -207,7 +209,7 @@ class StagedChoice(GradientChoice[StagedSpec]):
         busy = cost.overlapped(
             multiplying, cost.memory(self.problem, target)[0] * MEMORY_FACTOR, sharpness=MEMORY_SHARPNESS
         )
-        copying = sum(copy.cycles(image, target) for image in self.copied.images.values()) if self.copied else 0
+        copying = sum(image_copy.cycles(image, target) for image in self.copied.images.values()) if self.copied else 0
         return cost.seconds(copying + busy + waves * (START_CYCLES + storing), target) + split.join_seconds(target)
 
     def explain(self) -> dict[str, str]:

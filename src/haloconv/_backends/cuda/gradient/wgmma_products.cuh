@@ -17,20 +17,38 @@ struct Products {
     return descriptor<Stage::ROW_BYTES>(stage + first / 8 * OCTET_BYTES, OCTET_BYTES, slab_bytes);
   }
 
-  // The first `count` positions of a piece. When it returns, the whole warp has read the stages.
-  DEVICE void add(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], int count, bool is_first) {
-    if constexpr (input::Config::LOADER == input::CP_ASYNC || gradient::Config::LOADER == gradient::CP_ASYNC)
-      fence_async_proxy();
+  // STEPS times 16 positions.
+  template <int STEPS>
+  DEVICE void issue(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], int from, bool is_first) {
     wgmma_fence();
 #pragma unroll
-    for (int n = 0; n < input::Config::PIECE_PIXELS / 16 * COUNT; n++) {
-      const int first = n / COUNT * 16, i = n % COUNT;
-      if (first && first >= count) break;
+    for (int n = 0; n < STEPS * COUNT; n++) {
+      const int first = from + n / COUNT * 16, i = n % COUNT;
       const u64 a = positions<gradient::Config, gradient::OCTET_SLOTS>(gradients, first);
       const u64 b = positions<input::Config, input::OCTET_SLOTS>(inputs + slabs[i], first, Config::SLAB_APART_BYTES);
       wgmma<Input, !gradient::Config::PIXEL_MAJOR, !input::Config::PIXEL_MAJOR>(acc[i], a, b, first || !is_first);
     }
-    wgmma_commit(), wgmma_wait<0>();
+    wgmma_commit();
+  }
+
+  // A branch between two wgmmas stalls the second, so a narrowed piece goes in as few runs as its count has bits.
+  template <int STEPS = 16>
+  DEVICE void issue_bits(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], int count, bool is_first) {
+    if constexpr (16 * STEPS < input::Config::PIECE_PIXELS) {
+      if (count & 16 * STEPS) issue<STEPS>(gradients, inputs, slabs, count & -32 * STEPS, is_first);
+    }
+    if constexpr (STEPS > 1) issue_bits<STEPS / 2>(gradients, inputs, slabs, count, is_first);
+  }
+
+  // The first `count` positions of a piece. When it returns, the whole warp has read the stages.
+  DEVICE void add(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], int count, bool is_first) {
+    if constexpr (input::Config::LOADER == input::CP_ASYNC || gradient::Config::LOADER == gradient::CP_ASYNC)
+      fence_async_proxy();
+    if (count == input::Config::PIECE_PIXELS)
+      issue<input::Config::PIECE_PIXELS / 16>(gradients, inputs, slabs, 0, is_first);
+    else
+      issue_bits(gradients, inputs, slabs, count, is_first);
+    wgmma_wait<0>();
   }
 
   // Calls `visit(slab, row, column, sums)` for the thread's runs of four adjacent columns.

@@ -6,15 +6,14 @@ import math
 from collections.abc import Iterator
 
 from haloconv._backends import Search
-from haloconv._backends.cuda import copy
-from haloconv._backends.cuda.common import geometry
+from haloconv._backends.cuda import image_copy
 from haloconv._backends.cuda.common.alignment import alignment_of
 from haloconv._backends.cuda.common.operands import operand_type, why_no_tensor_cores
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.halo import cost
 from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, REWRITING, TMA, TRANSPOSING, Access, Use, access_of
 from haloconv._backends.cuda.halo.layout import BARRIER_BYTES, MOST_TASKS, HaloConfig, Layout
-from haloconv._backends.cuda.halo.spec import MOST_COPY_BYTES, HaloChoice, HaloSpec
+from haloconv._backends.cuda.halo.spec import HaloChoice, HaloSpec, suits_a_copy
 from haloconv._backends.cuda.halo.tiling import FLAT, MOST_STRIDE, Shape, Tiling, outer_axes_to_try, planes_of, reach
 from haloconv._core.layers import layer_of
 from haloconv._core.problem import Problem, ceil_div, round_up
@@ -49,7 +48,7 @@ def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
                 consumer_channels == 64 or not access.splits
             ):
                 yield Shape(rows, pixels, pieces, channel_consumers, consumer_channels, pixels)
-    if not (access.splits or access.pixel_major):
+    if not access.splits:
         yield from _swapped_shapes(access, rows)
 
 
@@ -242,14 +241,12 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
 def _may_copy(problem: Problem) -> bool:
     """Where that leaves the loaders nothing to do, and they would have done it several times."""
     is_ready = operand_type(problem)[0] in (problem.input.dtype, "tf32") and not problem.allows_fp8
-    has_work = problem.prologue or not (geometry.is_channels_last(problem.input) or alignment_of(problem).tma_input)
     repeats = problem.out_channels * problem.taps >= _LEAST_COPIED_PRODUCTS and problem.in_channels >= 16
-    fits = copy.nbytes(problem.input) <= MOST_COPY_BYTES and not problem.batch_invariant
-    return bool(is_ready and has_work and repeats and fits)
+    return is_ready and repeats and suits_a_copy(problem) and not problem.batch_invariant
 
 
 def candidates(kernel: str, given: Problem, target: Target, search: Search) -> Iterator[HaloChoice]:
-    for problem in (given, copy.after(given)) if _may_copy(given) else (given,):
+    for problem in (given, image_copy.after(given)) if _may_copy(given) else (given,):
         layer, alignment = layer_of(problem), alignment_of(problem)
         for count in outer_axes_to_try(layer):
             access = access_of(kernel, layer, target, alignment, Use(count))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from haloconv._backends import MOST_WORKSPACE, SCRATCH_ALIGNMENT
-from haloconv._backends.cuda import copy
-from haloconv._backends.cuda.common import params
+from haloconv._backends.cuda import image_copy
+from haloconv._backends.cuda.common import geometry, params
 from haloconv._backends.cuda.common.alignment import alignment_of
 from haloconv._backends.cuda.common.launch import Copy, TensorMap
 from haloconv._backends.cuda.common.source import Config, Setting, wgmma_macros
@@ -21,13 +21,19 @@ from haloconv._core.caches import cached
 from haloconv._core.layers import layer_of
 from haloconv._core.problem import Problem, ceil_div, round_up
 
-MOST_COPY_BYTES = MOST_WORKSPACE // 2  # the rest is for stream-K
+_MOST_COPY_BYTES = MOST_WORKSPACE // 2  # the rest is for stream-K
 READY_TOKEN = secrets.randbits(64) | 1  # see `stream_k.cuh`
 
 
 def is_large(layout: Layout, problem: Problem, grid: Grid, *counts: int) -> bool:
     positions = (grid.pixel_tiles * layout.config.shape.pixels + layout.tiling.halo[1]) * layout.access.axes[1].stride
     return params.is_large(problem, positions, *counts)
+
+
+def suits_a_copy(problem: Problem) -> bool:
+    """Whether its input is small enough, and would otherwise be work for threads."""
+    is_ready = not problem.prologue and (geometry.is_channels_last(problem.input) or alignment_of(problem).tma_input)
+    return not is_ready and image_copy.nbytes(problem.input) <= _MOST_COPY_BYTES
 
 
 def loader_constants(layout: Layout, large: bool) -> dict[str, Setting]:
@@ -168,19 +174,19 @@ class HaloSpec(CudaSpec[HaloConfig]):
     def bind(self, problem: Problem) -> CudaChoice[Any] | None:
         if not self.config.copies:
             return super().bind(problem)
-        fits = copy.nbytes(problem.input) <= MOST_COPY_BYTES and layer_of(seen := copy.after(problem)) == self.layer
+        fits = suits_a_copy(problem) and layer_of(seen := image_copy.after(problem)) == self.layer
         return self._bind(problem) if fits and alignment_of(seen).allows(self.alignment) else None
 
     def choices(self, given: Problem) -> list["HaloChoice"]:
         """With whole tiles; and narrowed or with stream-K, where it can and that may help. It trusts the alignment."""
-        layout, problem = self.layout, copy.after(given) if self.config.copies else given
+        layout, problem = self.layout, image_copy.after(given) if self.config.copies else given
         grids = [grid := Grid.of(layout, problem)]
         if grid.spare_slots < 0:
             return []
         if layout.narrows and (narrowed := grid.narrowed(layout, problem)):
             grids.append(narrowed)
         shared = grid.with_stream_k(layout) if self.config.stream_k else None
-        if shared and shared.blocks * layout.record_bytes <= MOST_WORKSPACE - MOST_COPY_BYTES * self.config.copies:
+        if shared and shared.blocks * layout.record_bytes <= MOST_WORKSPACE - _MOST_COPY_BYTES * self.config.copies:
             grids.append(shared)
         return [HaloChoice(self, problem, grid, given) for grid in grids]
 
@@ -200,13 +206,13 @@ class HaloChoice(CudaChoice[HaloSpec]):
 
     def estimate(self) -> float:
         target = self.spec.target
-        copying = copy.cycles(self.given.input, target) / target.clock_hz if self.spec.config.copies else 0
+        copying = image_copy.cycles(self.given.input, target) / target.clock_hz if self.spec.config.copies else 0
         return copying + cost.seconds(self.spec.layout, self.spec.rates, self.problem, self.grid)
 
     @property
     def copies(self) -> tuple[Copy, ...]:
         return (
-            (Copy("input", self._record_bytes, copy.launch(self.given.input, self.given)),)
+            (Copy("input", self._record_bytes, image_copy.launch(self.given.input, self.given)),)
             if self.spec.config.copies
             else ()
         )
@@ -226,7 +232,7 @@ class HaloChoice(CudaChoice[HaloSpec]):
 
     @property
     def workspace_bytes(self) -> int:
-        return self._record_bytes + copy.nbytes(self.given.input) * self.spec.config.copies
+        return self._record_bytes + image_copy.nbytes(self.given.input) * self.spec.config.copies
 
     @cached
     def moment_parts(self) -> int:

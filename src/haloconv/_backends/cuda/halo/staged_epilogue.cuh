@@ -178,6 +178,10 @@ struct StagedEpilogue {
         if constexpr (STORES_MATRICES) {
           const u32 row = pass.staged(channel + lane / 16 * 8, 64 * fragment + consumer.thread / 32 * 16 + lane % 16);
           stage_matrices<false>(row, residual_matrices<false>(row), result);
+        } else if constexpr (Config::PIECE_ROWS == 1 && sizeof(Input) == 2) {
+          const u32 row =
+              pass.staged(channel + lane / 16 * 8 + lane % 8, 64 * fragment + consumer.thread / 32 * 16 + (lane & 8));
+          stage_matrices<true>(row, residual_matrices<true>(row), result);
         } else {
           constexpr int APART = Config::CHANNELS_LAST_OUTPUT ? 1 : 2;
           constexpr int RUN = Config::CHANNELS_LAST_OUTPUT || Config::PIECE_ROWS == 8 || Config::GATHERS ? 2 : 1;
@@ -202,9 +206,7 @@ struct StagedEpilogue {
       tensor_store_commit();
     } else {
       auto read = [](u32 from, Input*, bool) { return load_shared<RUN_BYTES>(from); };
-      auto write = [](u32, Input* to, bool exists, Bits<RUN_BYTES> run) {
-        if (exists) store_global<RUN_BYTES>(to, run);
-      };
+      auto write = [](u32, Input* to, bool exists, Bits<RUN_BYTES> run) { store_global<RUN_BYTES>(to, run, exists); };
       consumer.sync();
       pass.move(params, consumer.thread, params.problem.output, params.problem.output_strides, OF_OUTPUT, read, write);
     }

@@ -43,7 +43,8 @@ struct MainLoop {
   static constexpr int FRAGMENTS = sizeof(Accumulators) / sizeof(float[WGMMA_COLUMNS / 2]);
   static constexpr bool ASYNCHRONOUS = !Config::GATHERS;  // the products may outlast their step
 
-  static constexpr bool TRANSPOSES_ROWS = Config::FILTER_MAJOR && !Config::SWAPPED,
+  static constexpr bool TRANSPOSES_ROWS =
+                            Config::SWAPPED ? Config::PIXEL_MAJOR && !Config::GATHERS : Config::FILTER_MAJOR,
                         TRANSPOSES_COLUMNS = Config::SWAPPED ? Config::FILTER_MAJOR : Config::PIXEL_MAJOR;
 
   static DEVICE void begin() { wgmma_fence(); }
@@ -89,7 +90,8 @@ struct MainLoop {
       for (int depth = 0; depth < DEPTH_BYTES; depth += 32) {
         auto positions = [&](int octet) {
           return Config::PIXEL_MAJOR
-                     ? descriptor<SLAB_LINE_BYTES>(halo + depth / 2 * SLAB_LINE_BYTES, 8 * SLAB_LINE_BYTES, SLAB_BYTES)
+                     ? descriptor<SLAB_LINE_BYTES>(halo + pixel_major_byte(8 * octet, depth / 2), 8 * SLAB_LINE_BYTES,
+                                                   SLAB_BYTES)
                      : descriptor<Config::ROW_BYTES>(pixels + octet * OCTET_SLOTS * Config::ROW_BYTES + depth,
                                                      OCTET_SLOTS * Config::ROW_BYTES);
         };

@@ -42,6 +42,6 @@ KERNEL(Config::THREADS, 1) haloconv_channels_last(const GRID_CONSTANT Params par
   for (int i = 0; i < 2; i++) {
     const Unit unit =
         Config::HAS_PROLOGUE ? raw[i].unit(0, [&](int c, float x) { return steps[c].apply(p, x); }) : raw[i].unit();
-    if (exists[i]) store_global<16>(p.output + (pixels[i].offset(p.output_strides) + channel), unit.plane[0]);
+    store_global<16>(p.output + (pixels[i].offset(p.output_strides) + channel), unit.plane[0], exists[i]);
   }
 }

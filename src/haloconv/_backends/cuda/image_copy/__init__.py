@@ -20,9 +20,9 @@ _THREADS = 128
 _SECTOR_BYTES = 32
 
 # The cost model's constants: see `common/cost.py`.
-COPY_CYCLES = 2400.0
+COPY_CYCLES = 2320.0
 STRAIGHT_BYTES = 12.0  # of the copy, a cycle, for one SM
-TRANSPOSED_BYTES = 6.96
+TRANSPOSED_BYTES = 4.93
 
 
 def _padded_shape(image: Operand) -> tuple[int, ...]:
@@ -70,7 +70,7 @@ def launch(image: Operand, problem: Problem | None = None) -> Launch:
         "LANE_UNITS": lane_units,
         "INPUT_RUN": widest_run(image, 1, unit) if is_last else 1,
     }
-    text = stub("copy/channels_last.cu", params.layer_constants(own, large) | settings)
+    text = stub("image_copy/channels_last.cu", params.layer_constants(own, large) | settings)
     values = params.problem_values(own, large) + params.divisors((half, spans), large)
     blocks = ceil_div(tasks, _THREADS)
     return Launch("haloconv_channels_last", text, blocks, _THREADS, 0, params.problem_pointers(own), values)
