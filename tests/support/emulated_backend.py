@@ -45,12 +45,11 @@ class _Program:
     def run(self, addresses, stream):
         """For an ordinary convolution."""
         choice = self._choice
-        extents = _extents(choice.problem)
+        extents = _extents(getattr(choice, "given", choice.problem))
         extents |= {"weight": (0, choice.packed_bytes)} if choice.packing else {}
         extents |= {"workspace": (0, choice.workspace_bytes)} if choice.workspace_bytes else {}
-        emulator.run(
-            choice.launch, choice.spec.target, **{n: _pointer(addresses[n], *span) for n, span in extents.items()}
-        )
+        pointers = {name: _pointer(addresses[name], *span) for name, span in extents.items()}
+        Emulator().run_launches(choice, pointers)
 
 
 def install(monkeypatch):

@@ -95,6 +95,9 @@ class Emulator(Runner):
             packed = emulator.Pointer(poisoned(choice.packed_bytes))
             emulator.run(choice.pack_launch, self.target, weight=pointers["weight"], output=packed)
             pointers["weight"] = packed
+        self.run_launches(choice, pointers)
+
+    def run_launches(self, choice: Any, pointers: dict[str, emulator.Pointer]) -> None:
         for copy in choice.copies:
             place = pointers["workspace"]._replace(origin=copy.offset)
             emulator.run(copy.launch, self.target, **pointers | {"input": pointers[copy.pointer], "output": place})

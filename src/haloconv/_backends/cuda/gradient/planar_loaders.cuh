@@ -107,15 +107,15 @@ DEVICE void copy_lines(const Params& params, const Input* array, const View& vie
 }
 
 DEVICE void copy_halo(const Params& params, const Piece& p, int channel, u32 box, int thread) {
-  const int places = DEPTH * int(params.box_rows.value) * int(params.pitch.value);
+  const int places = DEPTH * int(params.box_rows.value) * int(params.pitch.value), warp = thread / 32;
 #pragma unroll 1
-  for (int place = thread; place < places; place += 128) {
+  for (int place = thread % 32; place < places; place += 32) {
     Index plane = place;
     const int column = params.pitch.peel(plane), row = params.box_rows.peel(plane);
-    const int at[5] = {p.sample, channel, window_start(0, p.plane) + int(plane), window_start(1, p.top) + row,
+    const int at[5] = {p.sample, channel + warp, window_start(0, p.plane) + int(plane), window_start(1, p.top) + row,
                        window_start(2, p.left) + column};
-    copy_channels(params.input, params.input_view, at, 1, params.box_channels,
-                  [&](int c) { return box + 4 * (c * places + place); });
+    copy_channels(params.input, params.input_view, at, 4, int(params.box_channels) - warp,
+                  [&](int c) { return box + 4 * ((warp + c) * places + place); });
   }
 }
 
