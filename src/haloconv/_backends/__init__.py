@@ -66,7 +66,10 @@ class Choice(Protocol):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What tells it from its family's other candidates, as JSON's types. Tuning files hold these."""
+        """What tells it from its family's other candidates, as JSON's types.
+
+        Tuning files hold these, so a new one must be 0 or False for the candidates that there were before it.
+        """
 
     def explain(self) -> dict[str, str]:
         """Labelled lines for people: at least "tile" and "split"."""

@@ -113,6 +113,12 @@ def _ranked_whole(backend: Backend, problem: Problem, target: Any, kernel: str |
     return choices
 
 
+def _likeness(settings: Mapping[str, Any], stored: Mapping[str, Any]) -> tuple[int, int]:
+    """Another release's settings may fit no candidate exactly. Those that it did not know of were off."""
+    same = sum(stored.get(name) == value for name, value in settings.items())
+    return same, -sum(bool(value) for name, value in settings.items() if name not in stored)
+
+
 def _best(
     backend: Backend,
     given: Problem,
@@ -137,8 +143,8 @@ def _best(
     if winner.get("kernel") in families:
         found = suitable(_searched(backend, problem, target, [winner["kernel"]], Search(like=winner["settings"])))
         found = [choice for choice in choices if choice.kernel == winner["kernel"]] + found
-        if found:  # where another release's settings fit none exactly, the most alike
-            return max(found, key=lambda c: sum(winner["settings"].get(k) == v for k, v in c.settings.items()))
+        if found:
+            return max(found, key=lambda choice: _likeness(choice.settings, winner["settings"]))
     # A filter that was packed for other arrays, or a named family, may suit none of the list.
     return min(choices or suitable(_ranked_whole(backend, given, target, kernel)), key=_seconds, default=None)
 

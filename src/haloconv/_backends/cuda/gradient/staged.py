@@ -119,7 +119,8 @@ class StagedSpec(GradientSpec[GradientConfig]):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return super().settings | {"copies": self.copies}
+        settings = super().settings
+        return {"half_slabs": settings.pop("slab_columns") < SLAB, "copies": self.copies} | settings
 
     def preamble(self, large: bool) -> str:
         stages, text = self.stages, '#include "common/numbers.cuh"\n'  # both share it
