@@ -279,7 +279,8 @@ def winograd(code: Code, micro: MicroKernel, side: int, in_place: bool, finish: 
     (job_address,) = code.arguments(1)
     worker = _Worker(code, micro, side, job_address, in_place)
     worker.clear_scratch()
-    worker.own.copy_input.call(worker.zeros, 0, FLOAT_BYTES, 0, 0, 0, 1, worker.geometry.channels)
+    if in_place:
+        worker.own.copy_input.call(worker.zeros, 0, FLOAT_BYTES, 0, 0, 0, 1, worker.geometry.channels)
     strips, chunk_filters = worker.job.weight + worker.job.weight.word(0), worker.own.chunk_filters
     with each_task(code, job_address, worker.job.tasks) as number:
         likely_next = (number + worker.job.slots.max(1)).min(worker.job.tasks - 1)
