@@ -405,15 +405,22 @@ DEVICE void wgmma(float (&d)[SIZE], u64 a, u64 b, int add) {
 #undef WGMMA
 }
 
-// d += a * b in TF32, where each warp holds its 16 rows of `a` as for `mma`. They must stay until the product ends.
+// The same where each warp holds its 16 rows of `a` as for `mma`. They must stay until the product ends.
 // WGMMA_INPUTS names the four operands after WGMMA_OPERANDS.
-template <int SIZE>
-DEVICE void wgmma_from_registers(float (&d)[SIZE], Bits<16> a, u64 b) {
-  int add = 1, unused = 0;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE
-               "k8.f32.tf32.tf32"
-               " {" WGMMA_REGISTERS "}, {" WGMMA_INPUTS "}, %1, p, 1, 1; }"
-               : "+r"(unused), "+l"(b), "+r"(add), WGMMA_OPERANDS
-               : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]));
+template <class T, int SIZE>
+DEVICE void wgmma_from_registers(float (&d)[SIZE], Bits<16> a, u64 b, int add = 1) {
+  int unused = 0;
+#define WGMMA(types, transposes)                                                                       \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE types \
+               " {" WGMMA_REGISTERS "}, {" WGMMA_INPUTS "}, %1, p, 1, 1" transposes "; }"              \
+               : "+r"(unused), "+l"(b), "+r"(add), WGMMA_OPERANDS                                      \
+               : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]))
+  if constexpr (SAME<T, TF32>)
+    WGMMA("k8.f32.tf32.tf32", "");
+  else if constexpr (SAME<T, Half>)
+    WGMMA("k16.f32.f16.f16", ", 0");
+  else
+    WGMMA("k16.f32.bf16.bf16", ", 0");
+#undef WGMMA
 }
 #endif

@@ -67,7 +67,7 @@ struct Gatherer {
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < Config::SLABS; i++)
-          wgmma_from_registers(acc[i], fragments[turn][i], steps.matrix(gradients, Config::FILTERS));
+          wgmma_from_registers<TF32>(acc[i], fragments[turn][i], steps.matrix(gradients, Config::FILTERS));
         wgmma_commit(), wgmma_wait<1>();
         steps.advance();
         if (--steps.count == 0) break;

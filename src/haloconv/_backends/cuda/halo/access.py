@@ -25,15 +25,17 @@ TMA, REWRITING, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
 # The driver's limits on a tensor map.
 TMA_BOX = 256  # the longest side of what one copy moves
 _TMA_STEP = 8  # from one pixel that it takes to the next
+_PICKED_TAPS = range(3, TMA_BOX // 16, 2)
 
 
 class Use(NamedTuple):
-    """What a kernel asks of its halos."""
+    """What a kernel asks of its stages."""
 
     outer_axes: int = 0  # see `tiling.cuh`
     needs_slots: bool = False  # which rules out `pixel_major`
     rounds_itself: bool = False  # so that float32 arrives as it is
     gathers: bool = False  # see `wgmma_loop.cuh`; only where `can_gather`
+    picks: bool = False  # see `picked_rows.cuh`; only where `can_pick`
 
 
 class Access:
@@ -126,9 +128,19 @@ class Access:
         return math.gcd(self.layer.out_channels, shape.consumer_channels, 64)
 
     @cached
+    def can_pick(self) -> bool:
+        """Its sums go in another order than those of a packed filter."""
+        layer = self.layer
+        suits = self.has_tma and self.taps in _PICKED_TAPS and self.outer_taps == 1 and not layer.batch_invariant
+        if not suits or self.joins_row_taps or layer.weight.folds or not self._is_ready(layer.weight.dtype, True):
+            return False
+        rows = geometry.dense_terms(layer.weight, channels_fastest=False)
+        return rows is not None and tma_reaches(rows, 1, layer.terms)
+
+    @cached
     def packing(self) -> Packing | None:
         layer, rows = self.layer, self.filter_matrix
-        if self.filter_major:
+        if self.filter_major or self.use.picks:
             return None
         whole_units = self.has_tma or layer.in_channels % 8 == 0
         if rows and whole_units and self._is_ready(rows.dtype, self.has_tma) and tma_reaches(rows, 1, rows.shape[1]):

@@ -48,7 +48,7 @@ def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
                 consumer_channels == 64 or not access.splits
             ):
                 yield Shape(rows, pixels, pieces, channel_consumers, consumer_channels, pixels)
-    if not access.splits:
+    if not (access.splits or access.use.picks):
         yield from _swapped_shapes(access, rows)
 
 
@@ -125,7 +125,7 @@ def _staging(access: Access, shape: Shape, budget: int) -> tuple[int, int] | Non
 def _with_stages(layout: Layout, tiles: int) -> Layout | None:
     """Deepens whichever ring looks least far ahead, while shared memory and the work of so many tiles last."""
     config, access = layout.config, layout.access
-    steps = access.taps // config.stage_taps
+    steps = layout.steps
     chunks = ceil_div(tiles, config.resident) * layout.chunks
     # Each block also takes 1 KiB for the system, which the limit for one block leaves out.
     limit = access.target.shared_bytes + 1024
@@ -177,6 +177,8 @@ def _row_sizes(access: Access) -> list[int]:
 
 def _stage_taps(access: Access, shape: Shape, row_bytes: int, resident: int) -> int:
     taps = access.taps
+    if access.use.picks:
+        return taps
     if access.layer.batch_invariant and access.splits:  # a stage's sum is rounded on its own
         return 1
     room = _FILTER_STAGE_BYTES * access.target.shared_bytes // (resident * 220 * 1024)
@@ -196,9 +198,10 @@ def _layout(access: Access, tiling: Tiling, loader: str, row_bytes: int, residen
         "flat_reach": tiling.flat_reach,
         "outer_axes": access.outer_axes,
         "gathers": access.gathers,
+        "picks": access.use.picks,
     }
-    # Only a whole warpgroup can hand its registers over, which swapped tiles alone have a use for.
-    for warps in {TMA: (2, 4)[: 1 + access.is_swapped(shape)], ASYNC: (4, 8)}.get(loader, (8, 4)):
+    # Only a whole warpgroup can hand its registers over, which only swapped tiles and picking have a use for.
+    for warps in {TMA: (2, 4)[: 1 + (access.is_swapped(shape) or access.use.picks)], ASYNC: (4, 8)}.get(loader, (8, 4)):
         for staging in stagings:
             least = Layout(access, HaloConfig(shape, loader, warps, row_bytes, taps, *staging, **fixed))  # type: ignore[arg-type]
             if not _fits_registers(least):
@@ -251,9 +254,8 @@ def candidates(kernel: str, given: Problem, target: Target, search: Search) -> I
         for count in outer_axes_to_try(layer):
             access = access_of(kernel, layer, target, alignment, Use(count))
             yield from _candidates(access, problem, given, search)
-            if access.can_gather:
-                gathering = access_of(kernel, layer, target, alignment, Use(gathers=True))
-                yield from _candidates(gathering, problem, given, search)
+            for use in [Use(gathers=True)] * access.can_gather + [Use(picks=True)] * access.can_pick:
+                yield from _candidates(access_of(kernel, layer, target, alignment, use), problem, given, search)
 
 
 def _candidates(access: Access, problem: Problem, given: Problem, search: Search) -> Iterator[HaloChoice]:

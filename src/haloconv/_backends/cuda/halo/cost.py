@@ -19,6 +19,8 @@ FEW_WARPS_FACTOR = 0.146  # more, with only one warp to each scheduler
 MMA_STEP_CYCLES = 181.0  # that a consumer loses between two steps, which another consumer can use
 MMA_DRAIN_CYCLES = 72.6  # of a step, which no other consumer uses
 GATHER_CYCLES = 290.0  # the same where it gathers a step's pixels into registers
+PICK_CYCLES = 10.0  # the same for a tap, where it picks its rows
+PICK_FACTOR = 1.02  # over the tensor cores' time with rows from shared memory
 SPLIT_CYCLES = 34.4  # of a step, for each accumulator of a thread, where float32 is split
 BUSY_LOADERS_FACTOR = 0.113  # more beside six transposing warps
 PRODUCT_LATENCY = 58.1  # from one wgmma to the next on the same accumulators
@@ -28,6 +30,7 @@ RING_MISS_FACTOR = 0.93  # more where loads miss the L2 cache
 REQUEST_CYCLES = 39.0  # for a stage, whatever its size
 INPUT_ROW_CYCLES = 1.36  # for a request to the L2 cache, while all SMs are loading
 FILTER_ROW_CYCLES = 0.85
+PICKED_ROW_FACTOR = 1.4  # for 128 bytes of an OIHW filter, whose rows start anywhere in a line
 ZERO_ROW_CYCLES = 2.28  # of the TMA, for a row that lies outside its array
 CUT_ROW_CYCLES = 10.6  # the same where the channels end within it
 RAW_STAGE_CYCLES = 166.0
@@ -141,7 +144,7 @@ def _zero_fill_cycles(layout: Layout) -> tuple[float, float]:
     rows = access.planes * access.taps * layout.filter_rows * access.has_tma
     zero_rows = rows * (1 - layer.out_channels / (layout.channel_tiles * layout.filter_rows))
     cut_share = bool(layer.in_channels % layout.chunk_channels) / layout.tap_chunks
-    cut_rows = rows * cut_share * (not access.packing)
+    cut_rows = rows * cut_share * (not access.packing and not config.picks)
     if config.loader in (TMA, REWRITING, TRANSPOSING):
         absent = shape.pieces * (layout.chunk_channels - layer.in_channels / layout.tap_chunks)
         if access.along_channels:
@@ -231,8 +234,9 @@ def _is_cramped(layout: Layout) -> bool:
 def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     """For one chunk: what takes a share of the SM, and what one consumer needs if it has it alone."""
     access, config, shape = layout.access, layout.config, layout.config.shape
-    depth, steps = access.taps * layout.depth_bytes // 32, access.taps // config.stage_taps
+    depth, steps = access.taps * layout.depth_bytes // 32, layout.steps
     tensor, feeding = _product_cycles(access, shape)
+    tensor *= PICK_FACTOR if config.picks else 1
     written = (
         layout.halo_bytes
         * {TRANSPOSING: 4, REWRITING: 3 if access.layer.prologue or access.is_fp8 else 1}.get(config.loader, 1)
@@ -246,6 +250,7 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
         tensor / max(layout.consumer_threads // 128, 1), PRODUCT_LATENCY * operands.products(access.planes)
     )
     step = MMA_STEP_CYCLES * (access.kernel == "mma") + GATHER_CYCLES * access.gathers
+    step += PICK_CYCLES * access.taps * config.picks
     return busy, alone + steps * (step + SPLIT_CYCLES * layout.thread_accumulators * access.splits)
 
 
@@ -282,9 +287,8 @@ def _store_cycles(layout: Layout) -> float:
 
 
 def _waiting_cycles(layout: Layout) -> float:
-    access, config = layout.access, layout.config
-    steps = access.taps // config.stage_taps
-    ahead = min((config.filter_stages - 1) / steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
+    config = layout.config
+    ahead = min((config.filter_stages - 1) / layout.steps, config.halo_stages - 1 + (config.loader == TRANSPOSING))
     if config.loader == TRANSPOSING:
         raw_chunks = config.raw_stages * layout.raw_units * 16 / config.row_bytes / config.shape.pieces
         ahead = min(ahead, RAW_AHEAD_FACTOR * raw_chunks)
@@ -298,13 +302,15 @@ def pack_cycles(moved_bytes: int, target: Target) -> float:
 def rates(layout: Layout) -> Rates:
     access, config, weight, packing = layout.access, layout.config, layout.access.given.weight, layout.access.packing
     input_bytes = _input_bytes(access, layout.tiling) * min(layout.chunk_channels, access.layer.in_channels)
-    filter_rows = layout.filter_rows
+    filter_rows: float = layout.filter_rows
     if access.filter_major:
         filter_rows = filter_rows * layout.chunk_channels // access.filter_line(config.shape)
+    if config.picks:
+        filter_rows = filter_rows * config.row_bytes / 128 * PICKED_ROW_FACTOR
     return Rates(
         input_bytes / _input_row_bytes(layout) * INPUT_ROW_CYCLES,
         access.planes * access.taps * filter_rows * FILTER_ROW_CYCLES,
-        access.taps // config.stage_taps * REQUEST_CYCLES,
+        layout.steps * REQUEST_CYCLES,
         *_zero_fill_cycles(layout),
         thread_cycles(layout),
         layout.batches * MEMORY_LATENCY if config.loader == REGISTERS else 0,
@@ -338,7 +344,7 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
     filled = 1 - grid.spare_slots / layout.tiling.phase_slots - grid.spare_columns / layout.tiling.halo[1]
     pixels = config.shape.pixels - grid.spare_columns * config.shape.rows * config.shape.pieces
     requests = (rate.input_requests * filled + rate.filter_requests) * min(grid.blocks / target.sms, 1)
-    steps = ceil_div(grid.tiles * chunks, grid.blocks) * layout.access.taps // config.stage_taps
+    steps = ceil_div(grid.tiles * chunks, grid.blocks) * layout.steps
     outside = 1 - problem.pixels / (grid.pixel_tiles * pixels * (4 if layout.access.subpixel else 1))
     loading = cost.overlapped(
         (requests + rate.stages) * sharing,

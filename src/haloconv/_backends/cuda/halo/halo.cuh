@@ -16,7 +16,7 @@ DEVICE void produce_filters(const Params& params, int thread) {
       int channels = chunk;
       const int first_tap = take_outer_tap(params.tiling, channels) * HALO_TAPS;
 #pragma unroll 1
-      for (int tap = 0; tap < HALO_TAPS; tap += Config::STAGE_TAPS, ring.advance()) {
+      for (int tap = 0; tap < CHUNK_TAPS; tap += Config::STAGE_TAPS, ring.advance()) {
         ring.wait_until_empty();
         FilterLoader::load(params, tile, channels, first_tap + tap, ring, thread);
       }
@@ -78,10 +78,10 @@ DEVICE void step(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, 
 }
 
 // `meanwhile` is called once, if possible while products are running.
-template <class Meanwhile>
+template <class Loop = MainLoop, class Meanwhile>  // so that only the loop's own ways are compiled
 DEVICE void multiply(const Params& params, const Consumer& consumer, const Segment& segment, HaloRing& halos,
                      FilterRing& filters, Accumulators& acc, Meanwhile meanwhile) {
-  const u32 my_filter = consumer.channel() * DEPTH_BYTES;
+  const u32 my_filter = consumer.channel() * FilterLoader::ROW_BYTES;
   const u32 my_halo = consumer.piece() * PIECE_BYTES +
                       (Config::PIXEL_MAJOR ? pixel_major_byte(consumer.position(), 0)
                                            : consumer.position() / 8 * OCTET_SLOTS * Config::ROW_BYTES);
@@ -92,6 +92,7 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Segme
     if (arrives && used_halo) barrier_arrive(used_halo);
     used_halo = 0;
   };
+  Loop loop;
   // A first wgmma needs no zeros. But without them the last tile's accumulators hold their registers while threads
   // store it, and NVRTC 12 makes each wgmma wait for the one before.
   constexpr bool NEEDS_ZEROS = !(STEPS_OVERLAP && Config::TMA_STORE) || COMPILER_VERSION < 13;
@@ -103,13 +104,19 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Segme
     halos.wait_until_full();
     if constexpr (Config::WGMMA && Config::LOADER == CP_ASYNC) fence_async_proxy();
 #pragma unroll 1
-    for (int tap = 0; tap < HALO_TAPS; tap += Config::STAGE_TAPS, filters.advance()) {
+    for (int tap = 0; tap < CHUNK_TAPS; tap += Config::STAGE_TAPS, filters.advance()) {
       const bool is_first = STEPS_OVERLAP && chunk == segment.first_chunk && tap == 0;
       filters.wait_until_full();
-      step(acc, params.tiling, filters.stage() + my_filter, halos.stage() + my_halo, tap, is_first);
-      if constexpr (STEPS_OVERLAP) release();
-      used_filter = filters.empty();
-      if (tap + Config::STAGE_TAPS == HALO_TAPS) used_halo = halos.empty();
+      const u32 filter = filters.stage() + my_filter, halo = halos.stage() + my_halo;
+      if constexpr (Config::PICKS) {
+        loop.multiply_picked(acc, params.tiling, filter, halo + u32(tap) / HALO_TAPS * 32, !is_first, release);
+        if (consumer.thread % 32 == 0) barrier_arrive(filters.empty());
+      } else {
+        step(acc, params.tiling, filter, halo, tap, is_first);
+        if constexpr (STEPS_OVERLAP) release();
+        used_filter = filters.empty();
+      }
+      if (tap + Config::STAGE_TAPS == CHUNK_TAPS) used_halo = halos.empty();
       if constexpr (!STEPS_OVERLAP) release();
     }
   }

@@ -14,7 +14,7 @@ MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
 _FLAG_BYTES = 128  # before each consumer's partial sums
 _RAW_STAGE_BYTES = 16 * 1024
 _SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
-
+_PICKING_REGISTERS = 18  # for 64 filters: three taps' rows, and the words that they come from
 _WGMMA_REGISTERS = 26  # ptxas wants one wgmma's sums and this many more within the count that a block starts with
 
 
@@ -35,10 +35,11 @@ class HaloConfig(NamedTuple):
     outer_axes: int = 0  # see `tiling.cuh`
     gathers: bool = False  # see `wgmma_loop.cuh`
     copies: bool = False  # the input first; then the spec's layer and alignment are those that go with the copy
+    picks: bool = False  # see `picked_rows.cuh`
 
     @property
     def use(self) -> Use:
-        return Use(self.outer_axes, gathers=self.gathers)
+        return Use(self.outer_axes, gathers=self.gathers, picks=self.picks)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,11 @@ class Layout:
     def tap_chunks(self) -> int:
         return ceil_div(self.access.layer.in_channels, self.chunk_channels)
 
+    @property
+    def steps(self) -> int:
+        """The filter's stages for one chunk."""
+        return self.depth_bytes // 32 if self.config.picks else self.access.taps // self.config.stage_taps
+
     @cached
     def narrows(self) -> bool:
         """See `tiling.cuh`."""
@@ -97,9 +103,15 @@ class Layout:
         channels = self.config.shape.channels
         return min(channels, round_up(self.access.layer.out_channels, 8)) if self.access.has_tma else channels
 
+    @property
+    def picked_row_bytes(self) -> int:
+        return 32 * self.access.taps + 16
+
     @cached
     def filter_bytes(self) -> int:
         """The last tap has room for all the rows that the tensor cores read."""
+        if self.config.picks:
+            return round_up(self.config.shape.channels * self.picked_row_bytes, 1024)
         rows = (self.access.planes * self.config.stage_taps - 1) * self.filter_rows + self.config.shape.channels
         return round_up(rows * self.depth_bytes, 1024)
 
@@ -185,7 +197,8 @@ class Layout:
     @property
     def consumer_need(self) -> int:
         gathered = self.access.gathers * self.config.shape.consumer_pixels * self.chunk_channels // 128
-        return self.thread_accumulators * (1 + self.access.splits) + gathered + _SPARE_REGISTERS
+        picked = self.config.picks * self.config.shape.consumer_channels // 64 * _PICKING_REGISTERS
+        return self.thread_accumulators * (1 + self.access.splits) + gathered + picked + _SPARE_REGISTERS
 
     @cached
     def registers(self) -> tuple[int, int]:

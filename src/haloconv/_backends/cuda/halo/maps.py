@@ -14,7 +14,7 @@ def filter_strides(access: Access) -> tuple[int, int, int]:
     """In bytes, between filters, taps and planes."""
     if packing := access.packing:
         return packing.taps * packing.tap_bytes, packing.tap_bytes, packing.plane_bytes
-    if access.filter_major:  # only its map knows them
+    if access.filter_major or access.use.picks:  # only its map knows them
         return 0, 0, 0
     rows = access.filter_matrix
     assert rows is not None  # else it would be packed
@@ -68,8 +68,21 @@ def _filter_major_map(layout: Layout, filter: Operand) -> TensorMap:
     return TensorMap("weight", filter.dtype, sizes, strides, box, 2 * line, offset=filter.extent[0])
 
 
+def _picked_map(layout: Layout) -> TensorMap:
+    """Axes are (term, filter, group)."""
+    access, layer = layout.access, layout.access.layer
+    row_bytes = layer.weight.strides[0] * layer.weight.item_bytes or 16
+    sizes, strides = (layer.terms, layer.out_channels, layer.groups, 1, 1), (row_bytes, layer.out_channels * row_bytes, 16, 16)
+    box = layout.picked_row_bytes // access.operand_bytes, layout.filter_rows, 1, 1, 1
+    return TensorMap("weight", access.operand, sizes, strides, box, 0)
+
+
 def _filter_map(layout: Layout) -> TensorMap:
     access, config, problem = layout.access, layout.config, layout.access.layer
+    if config.picks:
+        return _picked_map(layout)
+    if access.filter_major:
+        return _filter_major_map(layout, access.filter_major)
     filter_bytes, tap_bytes, plane_bytes = filter_strides(access)
     channels = (tap_bytes << access.is_fp8) // access.operand_bytes if access.packing else problem.in_channels
     sizes = (channels, problem.out_channels, problem.taps, problem.groups, access.planes)
@@ -122,5 +135,4 @@ def tensor_maps(layout: Layout, problem: Problem, spare_columns: int) -> tuple[T
         return ()
     output = _staged_map("output", layout, problem, spare_columns) if access.tma_store(shape) else None
     residual = _staged_map("residual", layout, problem, spare_columns) if access.tma_residual(shape) else None
-    filter = _filter_major_map(layout, access.filter_major) if access.filter_major else _filter_map(layout)
-    return filter, input_map(layout, problem, "input", spare_columns), output, residual
+    return _filter_map(layout), input_map(layout, problem, "input", spare_columns), output, residual

@@ -10,7 +10,7 @@ using Accumulators = float[Config::CONSUMER_CHANNELS / 16][Config::CONSUMER_PIXE
 // A stage is [plane][tap][output channel][DEPTH_BYTES]. Channels past the end repeat the last, and are never stored.
 struct FilterLoader {
   static constexpr int THREADS = 32, ROW_LANES = DEPTH_BYTES / 16, ROWS_AT_ONCE = THREADS / ROW_LANES,
-                       COPIES = TILE_CHANNELS / ROWS_AT_ONCE;
+                       COPIES = TILE_CHANNELS / ROWS_AT_ONCE, ROW_BYTES = DEPTH_BYTES;
 
   static DEVICE void load(const Params& params, const Tile& tile, int chunk, int first_tap, const FilterRing& ring,
                           int lane) {

@@ -162,6 +162,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
             "FILTER_LINE": access.filter_line(shape) if access.filter_major else 64,
             "TAPS_BACKWARDS": backwards,
             "GATHERS": access.gathers,
+            "PICKS": config.picks,
             "SWAPPED": access.is_swapped(shape),
             "PASS_CHANNELS": layout.pass_channels,
             "PASS_IS_ONE_PHASE": access.pass_is_one_phase(shape),

@@ -75,6 +75,11 @@ constexpr int CHUNK_CHANNELS = DEPTH_BYTES / sizeof(Operand), ROW_UNITS = Config
 constexpr int TILE_CHANNELS = Config::CHANNEL_CONSUMERS * Config::CONSUMER_CHANNELS,
               FILTER_PLANE_BYTES = Config::STAGE_TAPS * Config::FILTER_ROWS * DEPTH_BYTES;
 
+#ifndef TWO_HALOS
+// Where it PICKS, a chunk goes through the taps once for each 32 bytes of its depth.
+constexpr int CHUNK_TAPS = HALO_TAPS * (Config::PICKS ? DEPTH_BYTES / 32 : 1);
+#endif
+
 // The bank swizzle of the TMA and the tensor cores, for rows of LINE_BYTES. It acts on absolute addresses.
 // Widths that are no power of two have none, and need none.
 template <int LINE_BYTES>

@@ -4,8 +4,9 @@
 // A wgmma has 64 rows, but any multiple of 8 columns. So for filters such as 32 or 96 the two are SWAPPED.
 //
 // So they are where it GATHERS. A wgmma transposes no TF32, but it takes its rows from registers too, and so lanes load
-// a 1x1 filter's NCHW input from a PIXEL_MAJOR stage.
+// a 1x1 filter's NCHW input from a PIXEL_MAJOR stage. Where it PICKS, they load the filter so.
 #include "common/descriptor.cuh"
+#include "halo/picked_rows.cuh"
 #include "halo/tiling.cuh"
 #include "halo/ring.cuh"
 
@@ -19,11 +20,16 @@ using Accumulators = float[Config::CONSUMER_CHANNELS * Config::CONSUMER_PIXELS /
 // stored. With FILTER_MAJOR, each FILTER_LINE of them lie transposed, as [CHUNK_CHANNELS][FILTER_LINE].
 struct FilterLoader {
   static constexpr int THREADS = 1;
+  static constexpr int ROW_BYTES = Config::PICKS ? PICKED_ROW_BYTES : DEPTH_BYTES;
 
   static DEVICE void load(const Params& params, const Tile& tile, int chunk, int first_tap, const FilterRing& ring,
                           int) {
-    barrier_arrive_expecting(ring.full(), Config::PLANES * FILTER_PLANE_BYTES);
-    if constexpr (Config::FILTER_MAJOR) {
+    barrier_arrive_expecting(ring.full(),
+                             Config::PICKS ? Config::FILTER_ROWS * ROW_BYTES : Config::PLANES * FILTER_PLANE_BYTES);
+    if constexpr (Config::PICKS) {
+      const int term = (chunk * CHUNK_TAPS + first_tap) * (32 / sizeof(Operand));
+      tensor_load(ring.stage(), params.filter_map, {term, int(tile.channel), int(tile.filter_group)}, ring.full());
+    } else if constexpr (Config::FILTER_MAJOR) {
       auto place = [](int axis, int tap, int count) { return Config::TAPS_BACKWARDS(axis) ? count - 1 - tap : tap; };
 #pragma unroll
       for (u32 i = 0, tap = first_tap; i < Config::STAGE_TAPS; i++, tap++) {
@@ -46,6 +52,8 @@ struct MainLoop {
   static constexpr bool TRANSPOSES_ROWS =
                             Config::SWAPPED ? Config::PIXEL_MAJOR && !Config::GATHERS : Config::FILTER_MAJOR,
                         TRANSPOSES_COLUMNS = Config::SWAPPED ? Config::FILTER_MAJOR : Config::PIXEL_MAJOR;
+
+  PickedRows<FRAGMENTS> picked;
 
   static DEVICE void begin() { wgmma_fence(); }
   static DEVICE void commit() { wgmma_commit(); }
@@ -76,9 +84,28 @@ struct MainLoop {
     wgmma_fence();
 #pragma unroll
     for (int n = 0; n < STEPS * FRAGMENTS; n++)
-      wgmma_from_registers(acc[n % FRAGMENTS], rows[n / FRAGMENTS][n % FRAGMENTS],
-                           descriptor<DEPTH_BYTES>(filter + n / FRAGMENTS * 32, 8 * DEPTH_BYTES));
+      wgmma_from_registers<TF32>(acc[n % FRAGMENTS], rows[n / FRAGMENTS][n % FRAGMENTS],
+                                 descriptor<DEPTH_BYTES>(filter + n / FRAGMENTS * 32, 8 * DEPTH_BYTES));
     commit(), wait<0>(acc);  // as the products read those registers
+  }
+
+  // A whole step. Two taps' products run while lanes pick the next, and the filter's stage is read when it returns.
+  template <class Then>
+  DEVICE void multiply_picked(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, bool add,
+                              Then after_the_step_before) {
+#pragma unroll
+    for (int tap = 0; tap < HALO_TAPS; tap++) {
+      const u64 positions = descriptor<Config::ROW_BYTES>(halo + slot_of_tap(tiling, tap) * Config::ROW_BYTES,
+                                                          OCTET_SLOTS * Config::ROW_BYTES);
+      picked.pick(filter, tap);
+      begin();
+#pragma unroll
+      for (int i = 0; i < FRAGMENTS; i++)
+        wgmma_from_registers<Operand>(acc[i], picked.of_tap[tap][i], positions, add || tap);
+      commit(), wait<2>(acc);
+      if (tap == 1) after_the_step_before();
+    }
+    fence_async_proxy();
   }
 
   static DEVICE void multiply(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool add) {

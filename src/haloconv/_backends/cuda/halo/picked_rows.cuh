@@ -1,0 +1,35 @@
+// An OIHW filter, read where it lies. Its taps are adjacent, which no descriptor can describe. So a stage has all the
+// taps of 32 bytes of channels, and lanes pick each tap's rows of a wgmma out of it:
+//
+//   [FILTER_ROWS][channel][tap], with 16 bytes more in each row
+//
+// For a quarter of a row's words, lane 4 g + t needs HALO_TAPS adjacent ones. As that is odd, and rows are an odd
+// multiple of four words apart, a warp's loads take each bank once.
+#include "halo/tiling.cuh"
+
+constexpr int PICKED_ROW_BYTES = 32 * HALO_TAPS + 16;
+
+template <int FRAGMENTS>
+struct PickedRows {
+  Bits<16> of_tap[HALO_TAPS][FRAGMENTS];  // which products still read when their step returns
+  u32 words[4 * FRAGMENTS][2];            // in 16 bits, those with a pair of channels at this tap and one beside it
+
+  // The taps come in order.
+  DEVICE void pick(u32 stage, int tap) {
+    const u32 thread = thread_index() % 128;
+    stage += (thread / 32 * 16 + thread % 32 / 4) * PICKED_ROW_BYTES + thread % 4 * 4 * HALO_TAPS;
+#pragma unroll
+    for (int n = 0; n < 4 * FRAGMENTS; n++) {
+      const u32 first = stage + (n / 4 * 64 + n % 2 * 8) * PICKED_ROW_BYTES + n / 2 % 2 * 16 * HALO_TAPS;
+      auto word = [&](int i) { return load_shared<4>(first + 4 * i).word[0]; };
+      u32& picked = of_tap[tap][n / 4].word[n % 4];
+      if constexpr (sizeof(Operand) == 4) {
+        picked = word(tap);
+      } else {
+        if (tap % 2 == 0) words[n][0] = word(tap / 2);
+        if (tap % 2 == 1 || tap == 0) words[n][1] = word((HALO_TAPS + tap) / 2);
+        picked = permute_bytes(words[n][0], words[n][1], tap % 2 ? 0x5432 : 0x7610);
+      }
+    }
+  }
+};
