@@ -1,6 +1,8 @@
 """The arguments of the 1D, 3D and transposed functions, and how a transposed convolution is split into phases."""
 
 import itertools
+import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -118,8 +120,12 @@ def test_every_small_geometry_along_one_axis():
 @pytest.mark.parametrize(("taps", "stride"), [(2, 2), (3, 2), (4, 2), (1, 2), (5, 3)])
 def test_no_product_goes_to_an_inserted_zero(taps, stride):
     problem = Case(sizes=(50, 50), taps=(taps, taps), stride=stride, padding=taps - 1, operation="transposed").problem
+
+    def flops(part):
+        return part.flops * math.prod(1 - Fraction(d.short, d.base * part.axes[d.axis].taps) for d in part.digits)
+
     for folding in Folding:
-        assert sum(p.flops for p, _ in transposed_split.parts(problem, folding) if p.multiplies) <= problem.flops
+        assert sum(flops(part) for part, _ in transposed_split.parts(problem, folding) if part.multiplies) <= problem.flops
 
 
 @pytest.mark.parametrize("residual", [None, FIRST])
@@ -147,7 +153,8 @@ def test_every_run_of_phases_writes_its_own_outputs_with_its_own_taps():
                 places = list(itertools.product(range(len(run.outputs)), range(run.phases)))
                 for q, phase in places[run.skips[0] : len(places) - run.skips[1]]:
                     written.append(run.outputs[q] + phase)
-                    reads = ((q + j - run.axis.pad_before, tap) for j, tap in enumerate(run.taps))
+                    reads = [(q + j - run.axis.pad_before, tap) for j, tap in enumerate(run.taps)]
+                    del reads[: phase >= run.phases - run.short]
                     found += [(written[-1], run.inputs[i], t + phase) for i, t in reads if 0 <= i < len(run.inputs)]
             assert sorted(written) == [*range(axis.out_size)]
             assert sorted(found) == sorted(each for each in products if 0 <= each[0] < axis.out_size)

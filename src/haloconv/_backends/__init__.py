@@ -22,6 +22,7 @@ class Folding(enum.IntEnum):
     NONE = 0
     WHOLE = 1
     WITH_SKIPS = 2
+    RAGGED = 3  # in some families only
 
 
 class Search(NamedTuple):

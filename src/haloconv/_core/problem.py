@@ -107,6 +107,7 @@ class Digit(NamedTuple):
     base: int
     axis: int = 0  # whose phases it counts, with -1 for the last; 0 if it counts output channels
     skips: tuple[int, int] = (0, 0)  # the phases that the axis's first position lacks, and its last
+    short: int = 0  # the last so many phases lack the axis's first tap, which must be neither read nor multiplied
 
 
 class Operands(dict[str, Operand]):
@@ -184,6 +185,10 @@ class Problem:
     @property
     def has_skips(self) -> bool:
         return any(any(digit.skips) for digit in self.digits)
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(digit.short for digit in self.digits)
 
     @property
     def upsamples(self) -> bool:

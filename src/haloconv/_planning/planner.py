@@ -1,6 +1,7 @@
 """Chooses how to run a problem, by the back end's cost model or a stored measurement. Choosing touches no device."""
 
 import functools
+import math
 import operator
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -65,12 +66,23 @@ def _why_not_parts(backend: Backend, kernel: str, parts: Iterable[Problem], targ
     return None
 
 
+def _has_a_list(backend: Backend, part: Problem, target: Any) -> bool:
+    """Whether some specs run it at every size."""
+    problem = backend.restated(part, target)
+    families = families_of(backend, part, problem, target, None)
+    return math.isfinite(shortlist(backend, layer_of(problem), target, families)[1])
+
+
 def _ways(backend: Backend, problem: Transposed, target: Any, kernel: str | None, every: bool) -> list[Way]:
     """Those that the family can run; or if none, all."""
     ways = transposed_choice.ways(backend, problem, target, every or kernel is not None)
+    ragged = [part.problem for part in ways[0][0] if part.problem.is_ragged]
+    usual = ways[bool(ragged) :]  # which some family is sure to run
     if kernel and kernel in backend.KERNELS:
         suit = [way for way in ways if not _why_not_parts(backend, kernel, (part for part, _ in way[0]), target)]
-        ways = suit or ways
+        ways = suit or usual
+    elif not all(_has_a_list(backend, part, target) for part in ragged):
+        ways = usual
     if problem.batch_invariant:  # two ways may differ in their family, so the estimates must have no say
         return ways[-1:] if problem.in_channels == problem.out_channels == 1 < problem.groups else ways[:1]
     return ways

@@ -14,6 +14,7 @@ from haloconv._planning.transposed_split import Part, on_regrouped_filter, parts
 _MOST_PARTS = 2**16  # each is planned and launched by itself, and so many plan in seconds
 _MOST_KINDS = 1024  # of part. Each is a layer of its own to plan, and only a dilation makes more than a few dozen.
 _MOST_FILTERS = 2**30  # of a folded problem, as kernels count them in 32 bits
+_LEAST_RAGGED_FILTERS = 8  # of a phase, as no tile spans two
 _FEW_PARTS = 64  # with more, one for each phase never wins
 _MOST_REGROUPED_TAPS = 1024  # listing their places takes time for each, and no back end regroups so many
 
@@ -51,6 +52,8 @@ def ways(backend: Backend, problem: Transposed, target: Any, every: bool) -> lis
     """
     filters = problem.output.shape[1] * math.prod(min(axis.stride, axis.out_size) for axis in problem.axes)
     most = backend.FOLDING if filters <= _MOST_FILTERS else Folding.NONE
+    if problem.batch_invariant or problem.out_channels < _LEAST_RAGGED_FILTERS:
+        most = min(most, Folding.WITH_SKIPS)
     splits: list[list[Part]] = []
     for folding in map(Folding, range(most, -1, -1)):
         is_likely = (every or problem.groups > 1) and _lone_phases(problem, folding) <= _FEW_PARTS

@@ -6,8 +6,9 @@ With stride 3 and five taps a b c d e, input pixel i adds to outputs 3 i to 3 i 
     outputs 3 q + 1  are the input convolved with  e b    /
     outputs 3 q + 2  are the input convolved with  c
 
-No filter is padded with zeros, which would waste products and spread an infinity. Padding cuts phases off the first
-and last q. Either the run says so, or it is cut in two where they end.
+No filter is padded with zeros, which would waste products and spread an infinity. But a ragged run has all three phases,
+and says that the last is short of a tap. Padding cuts phases off the first and last q. Either the run says so, or it is
+cut in two where they end.
 """
 
 import itertools
@@ -24,7 +25,8 @@ class Run(NamedTuple):
 
     outputs: range  # it may start below 0, where `skips` says so
     phases: int = 1
-    skips: tuple[int, int] = (0, 0)  # see `Digit`
+    skips: tuple[int, int] = (0, 0)  # see `Digit` for these two
+    short: int = 0
     axis: Axis | None = None  # of an ordinary convolution; None if no tap reaches these outputs
     inputs: range = range(0)
     taps: range = range(0)
@@ -47,13 +49,15 @@ def _run(axis: Axis, first_tap: int, phases: int) -> Run:
     if not (taps and inputs and outputs):
         return Run(outputs, phases, skips)
     ordinary = Axis(len(inputs), len(taps), 1, dilation, inputs.start - window.start, window.stop - inputs.stop)
-    return Run(outputs, phases, skips, ordinary, inputs, taps)
+    return Run(outputs, phases, skips, max(taps[0] + phases - axis.taps, 0), ordinary, inputs, taps)
 
 
 def _contiguous_runs(axis: Axis, folding: Folding) -> list[Run]:
     edges = axis.pad_before, axis.pad_before + axis.out_size
-    skips = folding is Folding.WITH_SKIPS and axis.out_size >= axis.stride
-    cuts = sorted({0, axis.stride, *(cut % axis.stride for cut in (axis.taps, *(() if skips else edges)))})
+    skips = folding >= Folding.WITH_SKIPS and axis.out_size >= axis.stride
+    is_ragged = folding is Folding.RAGGED and skips and axis.taps > axis.stride
+    ends = () if is_ragged else (axis.taps,) if skips else (axis.taps, *edges)
+    cuts = sorted({0, axis.stride, *(end % axis.stride for end in ends)})
     runs = (_run(axis, first, end - first) for first, end in itertools.pairwise(cuts))
     return [run for run in runs if run.outputs]
 

@@ -39,7 +39,7 @@ def _with_phases(whole: Problem, first: Problem, runs: Sequence[Run]) -> Problem
         moves = name in first.images or (name == "weight" and first.multiplies)
         channel, group = digit_strides(first, name)
         strides[name] = (channel, *(whole.arrays[name].strides[i] if moves else 0 for i in axes), group)
-    digits = Digit(first.out_channels), *(Digit(runs[i].phases, i, runs[i].skips) for i in axes)
+    digits = Digit(first.out_channels), *(Digit(runs[i].phases, i, runs[i].skips, runs[i].short) for i in axes)
     return renumbered(first, digits, strides)
 
 

@@ -25,7 +25,7 @@ _HALO = ("wgmma", "mma")
 _LISTED = {"warp": warp, "direct": direct, "fma": fma, "plain": plain}  # these have few enough specs to cost them all
 KERNELS = (*_HALO, *_LISTED)
 MOST_SPECS = 6
-FOLDING = Folding.WITH_SKIPS
+FOLDING = Folding.RAGGED
 
 
 def restated(problem: Problem, target: Target) -> Problem:
@@ -39,6 +39,8 @@ def restated(problem: Problem, target: Target) -> Problem:
 def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
     if isinstance(problem, FilterGradient):
         return gradient.why_not(kernel, problem.forward, target)
+    if problem.is_ragged and kernel not in _HALO:
+        return "its phases must have equally many taps"
     if kernel in ("fma", "plain"):
         return None
     if not problem.multiplies:

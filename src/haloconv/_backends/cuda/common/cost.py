@@ -32,7 +32,9 @@ def overlapped(*times: float, sharpness: float = 4) -> float:
 @functools.lru_cache(maxsize=128)
 def memory(problem: Problem, target: Target) -> tuple[float, float]:
     """The cycles of one pass over the arrays, and the share of them that stays in the L2 cache between layers."""
-    nbytes = problem.least_bytes
+    nbytes, output = problem.least_bytes, problem.output
+    if not (problem.digits or geometry.is_channels_last(output)) and (apart := abs(output.strides[-1])) > 1:
+        nbytes += output.size * (2 * min(apart * output.item_bytes, 32) - output.item_bytes)  # its sectors are read too
     cached = 1 / (1 + (nbytes / (L2_SHARE * target.l2_bytes)) ** 6)
     slowness = cached / CACHED_SHARE + (1 - cached) / MEMORY_SHARE
     return nbytes * slowness / target.memory_bytes_per_second * target.clock_hz, cached

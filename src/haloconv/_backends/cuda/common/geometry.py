@@ -72,6 +72,8 @@ def _with_adjacent_filters(problem: Problem) -> Problem:
 
 def simplified(problem: Problem) -> Problem:
     """The same sums on the same memory. Longer rows mean wider loads, fuller tiles and fewer divisions."""
+    if problem.is_ragged:  # its tiles are cut along the first digit
+        return problem
     problem = _with_adjacent_filters(problem)
     if problem.has_skips:  # which need a position along each axis
         return problem

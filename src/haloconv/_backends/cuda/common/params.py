@@ -55,6 +55,8 @@ def _digit_constants(problem: Problem) -> dict[str, Setting]:
         "DIGIT_AXIS": tuple(digit.axis % len(problem.axes) for digit in digits),
         "SKIPS_FIRST": tuple(digit.skips[0] for digit in digits),
         "SKIPS_LAST": tuple(digit.skips[1] for digit in digits),
+        "RAGGED": problem.is_ragged,
+        "SHORT_PHASES": tuple(digit.short for digit in digits),
     }
 
 

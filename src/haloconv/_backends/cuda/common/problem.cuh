@@ -96,6 +96,16 @@ DEVICE bool is_skipped(const Problem& p, Unsigned filter, const Pixel& pixel) {
   return skipped;
 }
 
+// Bit i says that a filter's phase lacks the first tap along axis i.
+DEVICE u32 short_axes_of(Unsigned filter) {
+  u32 axes = 0;
+#pragma unroll
+  for (int i = 0; Config::RAGGED && i < Config::DIGITS; filter /= Config::DIGIT_COUNT(i++))
+    axes |= u32(int(filter % Config::DIGIT_COUNT(i)) >= Config::DIGIT_COUNT(i) - Config::SHORT_PHASES(i))
+            << Config::DIGIT_AXIS(i);
+  return axes;
+}
+
 // Output pixels are numbered through the whole batch, with the last axis fastest.
 DEVICE Pixel output_pixel(const Problem& p, Index number) {
   Pixel pixel;

@@ -12,7 +12,7 @@ from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.halo.tiling import FLAT, Planes, Shape, Tiling, joins_row_taps, launched, reach
 from haloconv._backends.cuda.pack import Packing
 from haloconv._core.caches import cached
-from haloconv._core.problem import Axis, Operand, Problem, round_up
+from haloconv._core.problem import Axis, Operand, Problem, ceil_div, round_up
 
 # In the order of the enum in `loaders.cuh`.
 TMA, REWRITING, TRANSPOSING, ASYNC, REGISTERS = LOADERS = (
@@ -51,6 +51,8 @@ class Access:
         keeps_aligned = math.gcd(x.dilation, x.pad_before) if use.outer_axes == 2 else int(geometry.is_subpixel(layer))
         self.taps = self.axes[0].taps * self.axes[1].taps
         self.outer_taps = own.taps // self.taps
+        self.is_ragged = layer.is_ragged
+        self.tiled_filters = own.digits[0].base if self.is_ragged else own.out_channels  # no tile spans two such runs
         self.subpixel = geometry.is_subpixel(layer)
         self.joins_row_taps = joins_row_taps(layer)
         self.along_channels, self.channels_last_output = map(geometry.is_channels_last, (own.input, own.output))
@@ -150,6 +152,9 @@ class Access:
             self.operand, self.planes, *shape, self.subpixel, digits=layer.digits, joins_row_taps=self.joins_row_taps
         )
 
+    def channel_tiles(self, shape: Shape) -> int:
+        return self.layer.out_channels // self.tiled_filters * ceil_div(self.tiled_filters, shape.channels)
+
     def is_swapped(self, shape: Shape) -> bool:
         """Whether a wgmma's rows are positions: see `wgmma_loop.cuh`."""
         return self.gathers or (self.kernel == "wgmma" and shape.consumer_channels % 64 > 0)
@@ -232,7 +237,7 @@ class Access:
 
     def pass_is_one_phase(self, shape: Shape) -> bool:
         digits = self.layer.digits
-        return not digits or (digits[0].axis == 0 and digits[0].base % self.pass_channels(shape) == 0)
+        return not digits or self.is_ragged or (digits[0].axis == 0 and digits[0].base % self.pass_channels(shape) == 0)
 
     def output_run(self, shape: Shape) -> int:
         """Where threads move the output or the residual."""

@@ -54,7 +54,7 @@ def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
 
 def _swapped_shapes(access: Access, rows: int) -> Iterator[Shape]:
     """Where they leave fewer channels empty than tiles of 128 do."""
-    filters = access.layer.out_channels
+    filters = access.tiled_filters
     channels = round_up(ceil_div(filters, ceil_div(filters, _MOST_SWAPPED_CHANNELS)), 32 if access.filter_major else 16)
     if channels % 64 == 0 or round_up(filters, channels) >= round_up(filters, 128 if filters > 64 else 64):
         return
@@ -181,6 +181,8 @@ def _stage_taps(access: Access, shape: Shape, row_bytes: int, resident: int) -> 
         return taps
     if access.layer.batch_invariant and access.splits:  # a stage's sum is rounded on its own
         return 1
+    if access.is_ragged:  # whole stages are left out
+        return 1
     room = _FILTER_STAGE_BYTES * access.target.shared_bytes // (resident * 220 * 1024)
     longest = _MOST_SPLIT_STEP_BYTES // row_bytes if access.splits else 16
     most = min(max(room // (shape.channels * row_bytes >> access.is_fp8), 1), longest)
@@ -213,7 +215,7 @@ def _layout(access: Access, tiling: Tiling, loader: str, row_bytes: int, residen
 
 def _may_stream_k(layout: Layout) -> bool:
     spills = layout.is_short_of_registers and (layout.config.shape.pieces > 1 or layout.access.kernel == "mma")
-    return layout.chunks >= 4 and not spills and not layout.access.layer.batch_invariant
+    return layout.chunks >= 4 and not (spills or layout.access.layer.batch_invariant or layout.access.is_ragged)
 
 
 @functools.lru_cache(maxsize=256)
@@ -268,8 +270,7 @@ def _candidates(access: Access, problem: Problem, given: Problem, search: Search
     ranking, wanted = [], tuple(map(search.like.get, Shape._fields))
     for rows, extra in kinds:
         for shape, tile_cycles in _shapes(access, rows, extra):
-            tiles = access.layer.groups * ceil_div(access.layer.out_channels, shape.channels)
-            tiles *= planes.grid(shape, access.flat_multiple)[2]
+            tiles = access.layer.groups * access.channel_tiles(shape) * planes.grid(shape, access.flat_multiple)[2]
             ranking.append((shape != wanted, cost.rough_cycles(shape, tile_cycles, tiles, target), shape, extra, tiles))
     most_tiles = ceil_div(2 * _MOST_STAGES * 128, access.layer.in_channels * access.operand_bytes * access.outer_taps)
     most_tiles = min(most_tiles, 2 * _MOST_STAGES)

@@ -101,7 +101,7 @@ def rough_tile_cycles(access: Access, tiling: Tiling) -> float:
     layer, shape = access.layer, tiling.shape
     depth = ceil_div(layer.in_channels * access.operand_bytes, 32) * access.outer_taps
     halo = _input_bytes(access, tiling) * 32 / access.operand_bytes
-    filter = access.taps * min(shape.channels, layer.out_channels) * (32 >> access.is_fp8) * access.planes
+    filter = access.taps * min(shape.channels, access.tiled_filters) * (32 >> access.is_fp8) * access.planes
     by_threads = {TRANSPOSING: 0.028, ASYNC: 0.005, REGISTERS: 0.026}.get(access.loaders(tiling)[0], 0)
     loading = (halo + filter) / 63 + halo * (by_threads + 0.08 * bool(layer.prologue))
     storing = layer.output.item_bytes / 220 + (not access.tma_store(shape)) / (7.4 * access.output_run(shape))
@@ -276,7 +276,7 @@ def _epilogue_cycles(layout: Layout) -> float:
 def _store_cycles(layout: Layout) -> float:
     """What a tile's output takes of the way to the L2 cache. Parts of a sector cost much more than whole ones."""
     access, shape, output, line = layout.access, layout.config.shape, layout.access.layer.output, layout.line_bytes
-    nbytes, cut_lines = min(shape.channels, access.layer.out_channels) * shape.pixels * output.item_bytes, 0.0
+    nbytes, cut_lines = min(shape.channels, access.tiled_filters) * shape.pixels * output.item_bytes, 0.0
     if access.channels_last_output:
         alignment = output.strides[-1] * output.item_bytes
         cut_lines = (access.layer.out_channels * output.item_bytes % line > 0) * shape.pixels / layout.channel_tiles
@@ -327,7 +327,14 @@ def rates(layout: Layout) -> Rates:
 # ---- And from a size.
 
 
-def _segment_cycles(rate: Rates, chunks: int, loading: float, storing: float, sharing: int) -> float:
+def _present_share(layer: Problem, axes: tuple[int, ...], waves: int) -> float:
+    """Of the taps along these axes, that the busiest block's ragged phases have."""
+    digits = (digit for digit in layer.digits if digit.axis in axes)
+    mean = math.prod(1 - digit.short / digit.base / layer.axes[digit.axis].taps for digit in digits)
+    return mean + (1 - mean) / waves
+
+
+def _segment_cycles(rate: Rates, chunks: float, loading: float, storing: float, sharing: int) -> float:
     """For some chunks of a tile and its epilogue, where so many blocks share an SM."""
     epilogue = rate.epilogue
     consuming = cost.overlapped(
@@ -338,13 +345,18 @@ def _segment_cycles(rate: Rates, chunks: int, loading: float, storing: float, sh
 
 
 def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
-    target, config, chunks = layout.access.target, layout.config, layout.chunks
+    target, config, waves = layout.access.target, layout.config, ceil_div(grid.tiles - grid.shared_tiles, grid.blocks)
+    chunks: float = layout.chunks
+    if layout.access.is_ragged:
+        chunks *= _present_share(problem, (-3,), waves)
+        share, by_taps = _present_share(problem, (-2, -1), waves), ("filter_requests", "stages", "waiting", "busy", "alone")
+        rate = rate._replace(**{name: getattr(rate, name) * share for name in by_taps})
     memory, cached = cost.memory(problem, target)
     sharing, slots = ceil_div(grid.blocks, target.sms), target.sms * config.resident
     filled = 1 - grid.spare_slots / layout.tiling.phase_slots - grid.spare_columns / layout.tiling.halo[1]
     pixels = config.shape.pixels - grid.spare_columns * config.shape.rows * config.shape.pieces
     requests = (rate.input_requests * filled + rate.filter_requests) * min(grid.blocks / target.sms, 1)
-    steps = ceil_div(grid.tiles * chunks, grid.blocks) * layout.steps
+    steps = ceil_div(grid.tiles * layout.chunks, grid.blocks) * layout.steps
     outside = 1 - problem.pixels / (grid.pixel_tiles * pixels * (4 if layout.access.subpixel else 1))
     loading = cost.overlapped(
         (requests + rate.stages) * sharing,
@@ -353,7 +365,6 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
         rate.waiting * (steps > config.filter_stages) * (1 + RING_MISS_FACTOR * (1 - cached)),
         sharpness=LOAD_SHARPNESS,
     )
-    waves = ceil_div(grid.tiles - grid.shared_tiles, slots)
     cycles = waves * _segment_cycles(rate, chunks, loading, rate.storing * pixels / config.shape.pixels, sharing)
     if grid.shared_tiles:
         cycles += _segment_cycles(rate, grid.share, loading, rate.storing, sharing) + HAND_ON_CYCLES + rate.record

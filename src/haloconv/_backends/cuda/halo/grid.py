@@ -1,5 +1,6 @@
 """How a halo kernel's blocks share out the tiles of a problem."""
 
+import math
 from typing import NamedTuple
 
 from haloconv._backends.cuda.halo.layout import Layout
@@ -27,7 +28,10 @@ class Grid(NamedTuple):
         rows, columns, pixel_tiles = planes.grid(config.shape, access.flat_multiple)
         tiles = access.layer.groups * layout.channel_tiles * pixel_tiles
         spare = config.flat_reach - access.flat_reach(planes) if config.shape.piece_rows == FLAT else 0
-        return Grid(rows, columns, pixel_tiles, tiles, min(tiles, access.target.sms * config.resident), spare)
+        blocks = min(tiles, access.target.sms * config.resident)
+        while blocks < tiles and math.gcd(blocks, access.layer.out_channels // access.tiled_filters) > 1:
+            blocks -= 1  # so that each takes long and short phases in turn
+        return Grid(rows, columns, pixel_tiles, tiles, blocks, spare)
 
     def narrowed(self, layout: Layout, problem: Problem) -> "Grid | None":
         """With the narrowest boxes that take no more waves. None where those are the whole ones."""

@@ -16,9 +16,10 @@ DEVICE void produce_filters(const Params& params, int thread) {
       int channels = chunk;
       const int first_tap = take_outer_tap(params.tiling, channels) * HALO_TAPS;
 #pragma unroll 1
-      for (int tap = 0; tap < CHUNK_TAPS; tap += Config::STAGE_TAPS, ring.advance()) {
+      for (int tap = tile.tap_from(0); tap < CHUNK_TAPS; tap = tile.tap_from(tap + Config::STAGE_TAPS)) {
         ring.wait_until_empty();
         FilterLoader::load(params, tile, channels, first_tap + tap, ring, thread);
+        ring.advance();
       }
     }
   }
@@ -79,7 +80,7 @@ DEVICE void step(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, 
 
 // `meanwhile` is called once, if possible while products are running.
 template <class Loop = MainLoop, class Meanwhile>  // so that only the loop's own ways are compiled
-DEVICE void multiply(const Params& params, const Consumer& consumer, const Segment& segment, HaloRing& halos,
+DEVICE void multiply(const Params& params, const Consumer& consumer, const Tile& tile, const Segment& segment, HaloRing& halos,
                      FilterRing& filters, Accumulators& acc, Meanwhile meanwhile) {
   const u32 my_filter = consumer.channel() * FilterLoader::ROW_BYTES;
   const u32 my_halo = consumer.piece() * PIECE_BYTES +
@@ -104,8 +105,8 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Segme
     halos.wait_until_full();
     if constexpr (Config::WGMMA && Config::LOADER == CP_ASYNC) fence_async_proxy();
 #pragma unroll 1
-    for (int tap = 0; tap < CHUNK_TAPS; tap += Config::STAGE_TAPS, filters.advance()) {
-      const bool is_first = STEPS_OVERLAP && chunk == segment.first_chunk && tap == 0;
+    for (int tap = tile.tap_from(0); tap < CHUNK_TAPS; tap = tile.tap_from(tap + Config::STAGE_TAPS)) {
+      const bool is_first = STEPS_OVERLAP && chunk == segment.first_chunk && tap == tile.tap_from(0);
       filters.wait_until_full();
       const u32 filter = filters.stage() + my_filter, halo = halos.stage() + my_halo;
       if constexpr (Config::PICKS) {
@@ -118,6 +119,7 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Segme
       }
       if (tap + Config::STAGE_TAPS == CHUNK_TAPS) used_halo = halos.empty();
       if constexpr (!STEPS_OVERLAP) release();
+      filters.advance();
     }
   }
   if constexpr (STEPS_OVERLAP) MainLoop::wait<0>(acc), release();
@@ -133,7 +135,7 @@ DEVICE void consume(const Params& params, const Consumer& consumer) {
     epilogue.prepare(tile);
     Accumulators acc;
     const bool finishes = !Config::STREAM_K || segment.end_chunk == int(params.tiling.chunks.value);
-    multiply(params, consumer, segment, halos, filters, acc, [&] {
+    multiply(params, consumer, tile, segment, halos, filters, acc, [&] {
       if (finishes) epilogue.prefetch_residual(tile);
     });
     if (!schedule.has_more(params.tiling)) admit_successor();

@@ -59,7 +59,7 @@ class Layout:
 
     @cached
     def channel_tiles(self) -> int:
-        return ceil_div(self.access.layer.out_channels, self.config.shape.channels)
+        return self.access.channel_tiles(self.config.shape)
 
     @property
     def chunk_channels(self) -> int:
@@ -101,7 +101,7 @@ class Layout:
     @property
     def filter_rows(self) -> int:
         channels = self.config.shape.channels
-        return min(channels, round_up(self.access.layer.out_channels, 8)) if self.access.has_tma else channels
+        return min(channels, round_up(self.access.tiled_filters, 8)) if self.access.has_tma else channels
 
     @property
     def picked_row_bytes(self) -> int:

@@ -45,7 +45,7 @@ struct Consumer {
 };
 
 struct Pass {
-  Index group, channel;
+  Index group, channel, end_channel;
   Piece piece;
   int position;
   u32 staging;
@@ -82,7 +82,7 @@ struct Pass {
     constexpr int APART = PLACE_LANES * CHANNEL_RUN, STEPS = PASS_CHANNELS / APART;
     constexpr int BATCH = lesser(STEPS, 32 / greater(RUN_BYTES, 4));
     const Problem& p = params.problem;
-    const int channels = lesser<Index>(Index(p.out_channels) - channel, PASS_CHANNELS);
+    const int channels = lesser<Index>(end_channel - channel, PASS_CHANNELS);
     const Index step = strides.channel;
     const Index filter = group * Index(p.out_channels) + channel;
     const Index first = (EVENLY_SPACED ? filter_offset(p, folds, step, filter) : 0) +

@@ -24,6 +24,8 @@
 // With three axes, each plane of the output is an image. The taps in depth are outer taps: they count as further chunks
 // of channels, which come from elsewhere in the input. Where a halo would be mostly holes, so do the taps along the
 // first OUTER_AXES of the other two axes.
+//
+// Where a transposed convolution's phases are RAGGED, a tile keeps to one, and leaves out the taps that it lacks.
 #include "common/steps.cuh"
 
 using Operand = Config::Operand;
@@ -103,16 +105,30 @@ DEVICE int window_start(const Problem& p, const Piece& piece, int axis, int outp
   return output * Config::STRIDE(axis) + shift + (axis < Y ? 0 : piece.parity[axis == X]) - int(p.pad_before[axis]);
 }
 
+constexpr int count_output_phases(int digit = 1) {
+  return digit == Config::DIGITS ? 1 : Config::DIGIT_COUNT(digit) * count_output_phases(digit + 1);
+}
+
 struct Tile {
   Index filter_group, group, channel, first_piece;
   int outer_tap = 0;  // that the loaders are at
+  u32 short_axes = 0;
 
   DEVICE Tile(Index group, Index first_piece, int outer_tap)
       : group(group), first_piece(first_piece), outer_tap(outer_tap) {}
   DEVICE Tile(const Tiling& t, Index number) {
-    channel = t.channel_tiles.peel(number) * TILE_CHANNELS;  // fastest, so that blocks at work share their input in L2
+    constexpr int OUTPUT_PHASES = Config::RAGGED ? count_output_phases() : 1;
+    channel = t.channel_tiles.peel(number);  // fastest, so that blocks at work share their input in L2
+    channel = channel % OUTPUT_PHASES * Config::DIGIT_COUNT(0) + channel / OUTPUT_PHASES * TILE_CHANNELS;
+    short_axes = short_axes_of(channel);
     first_piece = t.pixel_tiles.peel(number) * Config::PIECES;
     filter_group = number, group = Config::SUBPIXEL ? 0 : number;
+  }
+
+  // The first of a halo's taps that it has, from this one on. It has the last.
+  DEVICE int tap_from(int tap) const {
+    if (short_axes >> Y & 1) tap = greater(tap, Config::TAPS(X));
+    return tap + (short_axes >> X & 1 && tap % Config::TAPS(X) == 0);
   }
 
   DEVICE Piece piece(const Tiling& t, int i) const {
@@ -249,7 +265,8 @@ struct Schedule {
       end = origin;
       return true;
     }
-    segment = {whole_tile, 0, int(t.chunks.value)};
+    const bool lacks_plane = HAS_DEPTH && Tile(t, whole_tile).short_axes & 1;
+    segment = {whole_tile, lacks_plane ? int(t.tap_chunks.value) : 0, int(t.chunks.value)};
     whole_tile += block_count();
     return segment.tile < Index(t.tiles);
   }

@@ -92,7 +92,7 @@ def outer_axes_to_try(layer: Problem) -> list[int]:
         y.taps > 1 and (y.dilation >= 4 or y.stride >= 3 or y.window > 16),
         x.taps > 1 and (x.dilation >= (8 if y.taps > 1 else 32) or x.stride >= 3),
     )
-    counts = [0, *(i + 1 for i in range(2) if sparse[i] and layer.in_channels >= 16)]
+    counts = [0, *(i + 1 for i in range(2) if sparse[i] and layer.in_channels >= 16 and not layer.is_ragged)]
     return counts[-1:] if layer.batch_invariant else counts  # it sets the order of the sum
 
 

@@ -69,7 +69,8 @@ class Packing:
         # The kernel reads the filter's fields alone. A problem made of nothing else lets all layers share its code.
         axes = tuple(Axis(taps, taps) for taps in weight.shape[2:])
         output = Operand(weight.dtype, (1, weight.shape[0], *[1] * len(axes)), (0,) * len(weight.shape))
-        problem = Problem(axes, weight, weight, output, groups=groups, digits=tuple(Digit(d.base) for d in self.digits))
+        digits = tuple(Digit(d.base, d.axis * bool(d.short), short=d.short) for d in self.digits)
+        problem = Problem(axes, weight, weight, output, groups=groups, digits=digits)
         matrix = geometry.dense_terms(weight, channels_fastest=False)
         wide = (
             matrix is not None

@@ -73,6 +73,13 @@ DEVICE void store(const Params& params, Index filter, Index first_tap, Index uni
   }
 }
 
+DEVICE bool lacks_tap(Index filter, Unsigned tap) {
+  u32 first_taps = 0;
+#pragma unroll
+  for (int i = Config::RANK - 1; i >= 0; tap /= Config::TAPS(i--)) first_taps |= u32(tap % Config::TAPS(i) == 0) << i;
+  return short_axes_of(filter) & first_taps;
+}
+
 DEVICE void pack_task(const Params& params) {
   Index task = Index(block_index()) * Config::THREADS + thread_index();
   const bool busy = task < Index(params.tasks);
@@ -90,7 +97,7 @@ DEVICE void pack_task(const Params& params) {
     first_tap = task % (ALL_TAPS / Config::THREAD_TAPS) * Config::THREAD_TAPS;
   }
   wait_for_predecessor();
-  if (!busy) return;
+  if (!busy || lacks_tap(filter, first_tap)) return;
   Raws raw;
   load(params.problem, filter, first_tap, unit, raw);
   store(params, filter, first_tap, unit, raw);
