@@ -54,9 +54,7 @@ def key_of(choice: Any) -> str:
     if isinstance(choice, HaloChoice):
         binding = "narrowed" if choice.grid.spare_columns else choice.grid.shared_tiles > 0
     binding = (choice.parts.count, choice.spec.copies) if isinstance(choice, staged.StagedChoice) else binding
-    binding = (
-        (choice.parts.count, False) if isinstance(choice, sliding.SlidingChoice | planar.PlanarChoice) else binding
-    )
+    binding = (choice.parts.count, 0) if isinstance(choice, sliding.SlidingChoice | planar.PlanarChoice) else binding
     return json.dumps([choice.kernel, choice.spec.config, choice.spec.alignment, binding])
 
 
@@ -65,14 +63,14 @@ def _choice(problem: Problem, target: Target, specs: dict[Any, Any], kernel: str
     (config, alignment, binding), layer = fields, layer_of(problem)
     needs = Alignment(*alignment)
     if isinstance(problem, FilterGradient):
-        (_, copied), problem = binding, problem.forward
-        layer = layer_of(staged.on_copies(problem) if copied else problem)
+        copies, problem = int(binding[1]), problem.forward
+        layer = layer_of(staged.on_copies(problem, copies) if copies else problem)
         if kernel == "direct":
             spec = sliding.SlidingSpec(kernel, geometry.as_2d(layer), target, DirectConfig(*config), needs)
         elif kernel == "wgmma" and planar.applies(problem):
             spec = planar.PlanarSpec(kernel, layer, target, planar.PlanarConfig(*config), needs)
         else:
-            spec = staged.StagedSpec(kernel, layer, target, GradientConfig(*config), needs, copied)
+            spec = staged.StagedSpec(kernel, layer, target, GradientConfig(*config), needs, copies)
     elif kernel in ("wgmma", "mma"):
         config = HaloConfig(Shape(*config[0]), *config[1:])
         spec = HaloSpec(kernel, layer_of(image_copy.after(problem)) if config.copies else layer, target, config, needs)

@@ -125,7 +125,9 @@ def test_no_product_goes_to_an_inserted_zero(taps, stride):
         return part.flops * math.prod(1 - Fraction(d.short, d.base * part.axes[d.axis].taps) for d in part.digits)
 
     for folding in Folding:
-        assert sum(flops(part) for part, _ in transposed_split.parts(problem, folding) if part.multiplies) <= problem.flops
+        assert (
+            sum(flops(part) for part, _ in transposed_split.parts(problem, folding) if part.multiplies) <= problem.flops
+        )
 
 
 @pytest.mark.parametrize("residual", [None, FIRST])

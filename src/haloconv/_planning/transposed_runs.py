@@ -6,9 +6,9 @@ With stride 3 and five taps a b c d e, input pixel i adds to outputs 3 i to 3 i 
     outputs 3 q + 1  are the input convolved with  e b    /
     outputs 3 q + 2  are the input convolved with  c
 
-No filter is padded with zeros, which would waste products and spread an infinity. But a ragged run has all three phases,
-and says that the last is short of a tap. Padding cuts phases off the first and last q. Either the run says so, or it is
-cut in two where they end.
+No filter is padded with zeros, which would waste products and spread an infinity. But a ragged run has all three
+phases, and says that the last is short of a tap. Padding cuts phases off the first and last q. Either the run says so,
+or it is cut in two where they end.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""Boxes that are narrower than their kernel's, so that a size spreads over more blocks."""
+"""Pieces that are narrower than their kernel's, so that a size spreads over more blocks."""
 
 from dataclasses import replace
 
@@ -18,13 +18,42 @@ CASES = {
     "3d": replace(BOXES, batch=1, channels=16, sizes=(3, 5, 13), taps=(2, 3, 3)),
     "upsampled": replace(BOXES, channels=32, sizes=(5, 9), upsample=2),
 }
+PLANES = replace(BOXES, batch=3, input=FIRST, weight=LAST)
+FLAT = {
+    "planes": PLANES,
+    "pointwise_tf32": replace(PLANES, mode="tf32", taps=(1, 1), padding=0, bias=FIRST, residual=FIRST),
+    "strided_channels_last": replace(BOXES, stride=2, sizes=(19, 25), residual="output"),
+    "3d": replace(PLANES, channels=16, sizes=(3, 5, 7), taps=(2, 3, 3), input_activation="relu"),
+}
+
+
+def flat(runner, case):
+    """The cheapest for each number of pieces and of spare positions."""
+    choices = [choice for choice in runner.choices(case, "wgmma") if choice.spec.layout.most_spare_pixels]
+    kinds = {(choice.spec.config.shape.pieces, choice.grid.spare_columns): choice for choice in choices[::-1]}
+    assert any(spare for _, spare in kinds)
+    return [choice for (_, spare), choice in sorted(kinds.items()) if spare]
+
+
+@pytest.mark.parametrize("name", FLAT)
+def test_flat_pieces_on_the_emulator(name):
+    runner = Emulator(sms=7)
+    runner.check(FLAT[name], flat(runner, FLAT[name])[-1], ["integers"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FLAT)
+def test_flat_pieces_on_a_gpu(name):
+    runner = hopper(Gpu(sms=7))
+    for choice in flat(runner, FLAT[name]):
+        runner.check(FLAT[name], choice)
 
 
 def narrowed(runner, case):
     """The cheapest for each number of pieces, height of a box and way round."""
     kinds = {}
     for choice in runner.choices(case, "wgmma"):
-        if choice.grid.spare_columns:
+        if choice.grid.spare_columns and not choice.spec.layout.most_spare_pixels:
             shape = choice.spec.config.shape
             kinds.setdefault((shape.pieces, shape.rows, choice.spec.layout.access.is_swapped(shape)), choice)
     assert kinds

@@ -115,7 +115,8 @@ struct Product {
     if (common.fragment) {
       for (int i = 0; i < WARPGROUP; i++)
         for (int w = 0; w < 4; w++)
-          widen<4>(common.type, fragments[i] + w, &a[i / WARP * 16 + i % WARP / 4 + w % 2 * 8][w / 2 * half + i % 4 * half / 4]);
+          widen<4>(common.type, fragments[i] + w,
+                   &a[i / WARP * 16 + i % WARP / 4 + w % 2 * 8][w / 2 * half + i % 4 * half / 4]);
     } else if (common.transpose_a) {
       for (int k = 0; k < 2 * half; k++)
         for (int chunk = 0; chunk < 8; chunk++)

@@ -245,11 +245,11 @@ DEVICE void pin_register(float&) {}
 template <class Word>
 DEVICE void make_opaque(Word&) {}
 
-#ifdef WGMMA_SHAPE
-template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int SIZE>
+#ifdef WGMMA_SHAPES
+template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int SPARE = 0, int SIZE>
 DEVICE void wgmma(float (&d)[SIZE], u64 a, u64 b, int add) {
   static_assert(SIZE % 4 == 0 && SIZE <= 128 && !(SAME<T, TF32> && (TRANSPOSE_A || TRANSPOSE_B)));
-  emulator::wgmma(emulator::element<T>(), TRANSPOSE_A, TRANSPOSE_B, 2 * SIZE, d, a, b, add);
+  emulator::wgmma(emulator::element<T>(), TRANSPOSE_A, TRANSPOSE_B, 2 * SIZE - SPARE, d, a, b, add);
 }
 template <class T, int SIZE>
 DEVICE void wgmma_from_registers(float (&d)[SIZE], const Bits<16>& a, u64 b, int add = 1) {

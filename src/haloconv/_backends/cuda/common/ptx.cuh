@@ -373,23 +373,31 @@ DEVICE void make_opaque(Word& value) {
   asm volatile("" : "+r"(value));
 }
 
-#ifdef WGMMA_SHAPE
+#ifdef WGMMA_SHAPES
+// An operand list cannot be a template, so the stub spells it out. WGMMA_SHAPES(X, ...) is X(N, ...) for each number
+// of columns N that the kernel uses. WGMMA_OPERANDS_N is "+f"(d[0]), "+f"(d[1]), ..., WGMMA_SUMS_N is "%3, %4, ...",
+// and WGMMA_ROWS_N names the four operands after those.
+#define WGMMA_OF(N, types, rows, transposes, ...)                                                   \
+  if constexpr (N == 2 * SIZE - SPARE)                                                              \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N types \
+                 " {" WGMMA_SUMS_##N "}, " rows(N) ", %1, p, 1, 1" transposes "; }"                 \
+                 : "+l"(descriptor), "+l"(b), "+r"(add), WGMMA_OPERANDS_##N                         \
+                 : __VA_ARGS__);
+#define FROM_SHARED(N) "%0"
+#define FROM_REGISTERS(N) "{" WGMMA_ROWS_##N "}"
+
 // d = a * b + (add ? d : 0), for 64 rows, 2 * SIZE columns and 32 bytes of depth; a and b are matrix descriptors.
-// An operand list cannot be a template, so the stub spells it out for its one size: WGMMA_SHAPE is "m64n<columns>",
-// WGMMA_REGISTERS is "%3, %4, ..." and WGMMA_OPERANDS is "+f"(d[0]), "+f"(d[1]), ...
-template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int SIZE>
-DEVICE void wgmma(float (&d)[SIZE], u64 a, u64 b, int add) {
-#define WGMMA(types, transposes)                                                                       \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE types \
-               " {" WGMMA_REGISTERS "}, %0, %1, p, 1, 1" transposes "; }"                              \
-               : "+l"(a), "+l"(b), "+r"(add), WGMMA_OPERANDS)
+// It leaves the last SPARE columns alone.
+template <class T, bool TRANSPOSE_A, bool TRANSPOSE_B, int SPARE = 0, int SIZE>
+DEVICE void wgmma(float (&d)[SIZE], u64 descriptor, u64 b, int add) {
+#define WGMMA(types, transposes) {WGMMA_SHAPES(WGMMA_OF, types, FROM_SHARED, transposes, )}
 #define WGMMA_16_BIT(types)                 \
   if constexpr (TRANSPOSE_A && TRANSPOSE_B) \
-    WGMMA(types, ", 1, 1");                 \
+    WGMMA(types, ", 1, 1")                  \
   else if constexpr (TRANSPOSE_A)           \
-    WGMMA(types, ", 1, 0");                 \
+    WGMMA(types, ", 1, 0")                  \
   else if constexpr (TRANSPOSE_B)           \
-    WGMMA(types, ", 0, 1");                 \
+    WGMMA(types, ", 0, 1")                  \
   else                                      \
     WGMMA(types, ", 0, 0")
   if constexpr (SAME<T, TF32>) {
@@ -406,21 +414,23 @@ DEVICE void wgmma(float (&d)[SIZE], u64 a, u64 b, int add) {
 }
 
 // The same where each warp holds its 16 rows of `a` as for `mma`. They must stay until the product ends.
-// WGMMA_INPUTS names the four operands after WGMMA_OPERANDS.
 template <class T, int SIZE>
 DEVICE void wgmma_from_registers(float (&d)[SIZE], Bits<16> a, u64 b, int add = 1) {
-  int unused = 0;
-#define WGMMA(types, transposes)                                                                       \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned." WGMMA_SHAPE types \
-               " {" WGMMA_REGISTERS "}, {" WGMMA_INPUTS "}, %1, p, 1, 1" transposes "; }"              \
-               : "+r"(unused), "+l"(b), "+r"(add), WGMMA_OPERANDS                                      \
-               : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]))
-  if constexpr (SAME<T, TF32>)
+  constexpr int SPARE = 0;
+  u64 descriptor = 0;  // only to keep the operands' numbers
+#define WGMMA(types, transposes)                                                                            \
+  WGMMA_SHAPES(WGMMA_OF, types, FROM_REGISTERS, transposes, "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), \
+               "r"(a.word[3]))
+  if constexpr (SAME<T, TF32>) {
     WGMMA("k8.f32.tf32.tf32", "");
-  else if constexpr (SAME<T, Half>)
+  } else if constexpr (SAME<T, Half>) {
     WGMMA("k16.f32.f16.f16", ", 0");
-  else
+  } else {
     WGMMA("k16.f32.bf16.bf16", ", 0");
+  }
 #undef WGMMA
 }
+#undef FROM_REGISTERS
+#undef FROM_SHARED
+#undef WGMMA_OF
 #endif

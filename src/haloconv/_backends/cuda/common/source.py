@@ -56,17 +56,17 @@ def stub(file: str, config: Config, macros: str = "", preamble: str = "") -> str
     return f'{macros}#include "common/ptx.cuh"\n{_member("Config", Struct(config))}\n{preamble}#include "{file}"\n'
 
 
-def wgmma_macros(columns: int) -> str:
-    count = columns // 2
-    names = [f"%{3 + i}" for i in range(count + 4)]
-    registers, inputs = ", ".join(names[:count]), ", ".join(names[count:])
-    operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-    return (
-        f'#define WGMMA_SHAPE "m64n{columns}"\n'
-        f'#define WGMMA_REGISTERS "{registers}"\n'
-        f"#define WGMMA_OPERANDS {operands}\n"
-        f'#define WGMMA_INPUTS "{inputs}"\n'
-    )
+def wgmma_macros(*widths: int) -> str:
+    """For `ptx.cuh`."""
+    text, shapes = "", ""
+    for columns in widths:
+        names = [f"%{3 + i}" for i in range(columns // 2 + 4)]
+        operands = ", ".join(f'"+f"(d[{i}])' for i in range(columns // 2))
+        text += f'#define WGMMA_SUMS_{columns} "{", ".join(names[:-4])}"\n'
+        text += f'#define WGMMA_ROWS_{columns} "{", ".join(names[-4:])}"\n'
+        text += f"#define WGMMA_OPERANDS_{columns} {operands}\n"
+        shapes += f" X({columns}, __VA_ARGS__)"
+    return f"{text}#define WGMMA_SHAPES(X, ...){shapes}\n"
 
 
 def inline_includes(text: str, files: Mapping[str, str] | None = None) -> str:

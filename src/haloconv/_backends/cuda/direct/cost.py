@@ -16,6 +16,7 @@ STRIDED_FACTOR = 1.1  # more with a stride, where fewer lines are still in the L
 OVERLAP_FACTOR = 1.58  # for the rows that two blocks both read
 STEP_LATENCY = 380.0
 ALONE_CYCLES = 2.75  # for an instruction of a warp that waits on nothing but itself
+BLOCK_CYCLES = 2.1  # to start one, which the GPU does one after another
 FIXED_CYCLES = 1080.0
 SHARPNESS = 2.67
 STORE_FACTOR = 1.45
@@ -83,4 +84,4 @@ def seconds(window: Window, rate: Rates, target: Target, resident: int, problem:
         cost.memory(problem, target)[0],
         sharpness=SHARPNESS,
     )
-    return cost.seconds(FIXED_CYCLES + busy, target)
+    return cost.seconds(FIXED_CYCLES + max(busy, all_blocks * BLOCK_CYCLES), target)

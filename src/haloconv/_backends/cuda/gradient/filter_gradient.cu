@@ -12,7 +12,7 @@
 //
 //   consumers | a warp that asks the TMA, if any does | the input's loaders | the gradient's loaders
 #include "gradient/parts.cuh"
-#ifdef WGMMA_SHAPE
+#ifdef WGMMA_SHAPES
 #include "gradient/wgmma_products.cuh"
 #else
 #include "gradient/mma_products.cuh"

@@ -305,7 +305,7 @@ def _specs(layer: Problem, target: Target) -> list[PlanarSpec]:
         own = round_up(ceil_div(filters, ceil_div(filters, most // halved)), 8)
         if (warpgroups - 1) * slabs * 64 < terms:
             configs[PlanarConfig(warpgroups, slabs, own, columns, stages, gathers)] = None
-    configs |= {each._replace(by_threads=True): None for each in configs if (each.columns, each.stages) == (32, 3)}
+    configs |= {each._replace(by_threads=True): None for each in configs if each.stages == 3}
     specs = (PlanarSpec("wgmma", layer, target, each, Alignment()) for each in configs)
     return [spec for spec in specs if spec.most_rows]
 

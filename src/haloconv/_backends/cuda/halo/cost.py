@@ -349,10 +349,17 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
     chunks: float = layout.chunks
     if layout.access.is_ragged:
         chunks *= _present_share(problem, (-3,), waves)
-        share, by_taps = _present_share(problem, (-2, -1), waves), ("filter_requests", "stages", "waiting", "busy", "alone")
+        share, by_taps = (
+            _present_share(problem, (-2, -1), waves),
+            ("filter_requests", "stages", "waiting", "busy", "alone"),
+        )
         rate = rate._replace(**{name: getattr(rate, name) * share for name in by_taps})
+    if spare := min(grid.spare_columns, layout.most_spare_pixels):
+        kept = 1 - spare / config.shape.piece_pixels
+        alone = max(rate.alone * kept, min(rate.alone, layout.access.taps * layout.depth_bytes / 32 * PRODUCT_LATENCY))
+        rate = rate._replace(busy=rate.busy * kept, alone=alone)
     memory, cached = cost.memory(problem, target)
-    sharing, slots = ceil_div(grid.blocks, target.sms), target.sms * config.resident
+    sharing = ceil_div(grid.blocks, target.sms)
     filled = 1 - grid.spare_slots / layout.tiling.phase_slots - grid.spare_columns / layout.tiling.halo[1]
     pixels = config.shape.pixels - grid.spare_columns * config.shape.rows * config.shape.pieces
     requests = (rate.input_requests * filled + rate.filter_requests) * min(grid.blocks / target.sms, 1)
@@ -369,7 +376,7 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
     if grid.shared_tiles:
         cycles += _segment_cycles(rate, grid.share, loading, rate.storing, sharing) + HAND_ON_CYCLES + rate.record
         cycles += chunks / grid.share * rate.record
-    cycles += SERIAL_SHARE * memory / ceil_div(grid.tiles, slots)
+    cycles += SERIAL_SHARE * memory / ceil_div(grid.tiles, layout.slots)
     start = rate.start + FILL_SHARE * loading + BLOCK_CYCLES * grid.blocks
     cycles = cost.overlapped(cycles, memory, sharpness=MEMORY_SHARPNESS)
     return cost.seconds(start + cycles + rate.packing, target)

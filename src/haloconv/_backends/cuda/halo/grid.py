@@ -11,6 +11,13 @@ _MOST_HELPERS = 4  # of one tile, as its last block reads their accumulators one
 _LEAST_NARROWED_PIXELS = 40  # with fewer, blocks lose more by queueing for the same filters than they save
 
 
+def _blocks(layout: Layout, tiles: int) -> int:
+    access, blocks = layout.access, min(tiles, layout.slots)
+    while blocks < tiles and math.gcd(blocks, access.layer.out_channels // access.tiled_filters) > 1:
+        blocks -= 1  # so that each takes long and short phases in turn
+    return blocks
+
+
 class Grid(NamedTuple):
     rows: int  # see `Planes.grid` for these three
     columns: int
@@ -20,7 +27,7 @@ class Grid(NamedTuple):
     spare_slots: int  # of a flat piece, which the image is too narrow to need; below 0 if it is too wide
     shared_tiles: int = 0  # stream-K deals out by chunks the tiles of a last, partial wave
     share: int = 1  # a block's chunks of those
-    spare_columns: int = 0  # of a box
+    spare_columns: int = 0  # of a piece
 
     @staticmethod
     def of(layout: Layout, problem: Problem) -> "Grid":
@@ -28,27 +35,32 @@ class Grid(NamedTuple):
         rows, columns, pixel_tiles = planes.grid(config.shape, access.flat_multiple)
         tiles = access.layer.groups * layout.channel_tiles * pixel_tiles
         spare = config.flat_reach - access.flat_reach(planes) if config.shape.piece_rows == FLAT else 0
-        blocks = min(tiles, access.target.sms * config.resident)
-        while blocks < tiles and math.gcd(blocks, access.layer.out_channels // access.tiled_filters) > 1:
-            blocks -= 1  # so that each takes long and short phases in turn
-        return Grid(rows, columns, pixel_tiles, tiles, blocks, spare)
+        return Grid(rows, columns, pixel_tiles, tiles, _blocks(layout, tiles), spare)
 
     def narrowed(self, layout: Layout, problem: Problem) -> "Grid | None":
-        """With the narrowest boxes that take no more waves. None where those are the whole ones."""
-        shape, slots = layout.config.shape, layout.access.target.sms * layout.config.resident
+        """With the narrowest pieces that take no more waves. None where those are the whole ones."""
+        shape, slots = layout.config.shape, max(self.blocks, layout.slots * (self.blocks == self.tiles))
         planes, per_pixel_tile = planes_of(problem, layout.access.outer_axes), self.tiles // self.pixel_tiles
         most_pieces = round_up(self.tiles, slots) // per_pixel_tile * shape.pieces
-        width = ceil_div(planes.width, most_pieces // (planes.images * self.rows))
-        if (width := max(width, ceil_div(_LEAST_NARROWED_PIXELS, shape.rows))) >= shape.columns:
+        if shape.piece_rows == FLAT:
+            columns, positions = self.columns, planes.flat_positions(self.columns)
+            width = max(round_up(ceil_div(positions, most_pieces), 16), shape.columns - layout.most_spare_pixels)
+            pieces = ceil_div(positions, width)
+        else:
+            width = ceil_div(planes.width, most_pieces // (planes.images * self.rows))
+            width = max(width, ceil_div(_LEAST_NARROWED_PIXELS, shape.rows))
+            pieces = planes.images * self.rows * (columns := ceil_div(planes.width, width))
+        if width >= shape.columns:
             return None
-        columns = ceil_div(planes.width, width)
-        pixel_tiles = ceil_div(planes.images * self.rows * columns, shape.pieces)
-        tiles = pixel_tiles * per_pixel_tile
-        return Grid(self.rows, columns, pixel_tiles, tiles, min(tiles, slots), 0, spare_columns=shape.columns - width)
+        tiles = (pixel_tiles := ceil_div(pieces, shape.pieces)) * per_pixel_tile
+        blocks = _blocks(layout, tiles)
+        return Grid(
+            self.rows, columns, pixel_tiles, tiles, blocks, self.spare_slots, spare_columns=shape.columns - width
+        )
 
     def with_stream_k(self, layout: Layout) -> "Grid | None":
         """None where it cannot help."""
-        slots, chunks = layout.access.target.sms * layout.config.resident, layout.chunks
+        slots, chunks = layout.slots, layout.chunks
         shared_tiles = self.tiles % slots
         share = max(ceil_div(shared_tiles * chunks, slots), ceil_div(chunks, _MOST_HELPERS))
         if not shared_tiles or share >= chunks or self.tiles > 8 * slots:

@@ -53,10 +53,11 @@ constexpr bool STEPS_OVERLAP = MainLoop::ASYNCHRONOUS && Config::PLANES == 1;
 constexpr int RELEASING_LANES = Config::WGMMA ? 1 : 32;
 
 // The products of one filter stage.
+template <int SPARE>
 DEVICE void step(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, int tap, bool is_first) {
   MainLoop::begin();
   if constexpr (Config::PLANES == 1) {
-    MainLoop::multiply(acc, tiling, filter, halo, tap, !is_first);
+    MainLoop::multiply<SPARE>(acc, tiling, filter, halo, tap, !is_first);
     if constexpr (!Config::GATHERS) MainLoop::commit(), MainLoop::wait<1>(acc);
   } else {
     // Tensor cores truncate their sums. So they make only short ones, which the FMA units add up with rounding.
@@ -79,9 +80,9 @@ DEVICE void step(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, 
 }
 
 // `meanwhile` is called once, if possible while products are running.
-template <class Loop = MainLoop, class Meanwhile>  // so that only the loop's own ways are compiled
-DEVICE void multiply(const Params& params, const Consumer& consumer, const Tile& tile, const Segment& segment, HaloRing& halos,
-                     FilterRing& filters, Accumulators& acc, Meanwhile meanwhile) {
+template <int SPARE, class Loop = MainLoop, class Meanwhile>  // so that only the loop's own ways are compiled
+DEVICE void multiply(const Params& params, const Consumer& consumer, const Tile& tile, const Segment& segment,
+                     HaloRing& halos, FilterRing& filters, Accumulators& acc, Meanwhile meanwhile) {
   const u32 my_filter = consumer.channel() * FilterLoader::ROW_BYTES;
   const u32 my_halo = consumer.piece() * PIECE_BYTES +
                       (Config::PIXEL_MAJOR ? pixel_major_byte(consumer.position(), 0)
@@ -113,7 +114,7 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Tile&
         loop.multiply_picked(acc, params.tiling, filter, halo + u32(tap) / HALO_TAPS * 32, !is_first, release);
         if (consumer.thread % 32 == 0) barrier_arrive(filters.empty());
       } else {
-        step(acc, params.tiling, filter, halo, tap, is_first);
+        step<SPARE>(acc, params.tiling, filter, halo, tap, is_first);
         if constexpr (STEPS_OVERLAP) release();
         used_filter = filters.empty();
       }
@@ -123,6 +124,15 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Tile&
     }
   }
   if constexpr (STEPS_OVERLAP) MainLoop::wait<0>(acc), release();
+}
+
+// A wgmma's width is part of its code, so there is a main loop for each 16 positions that a FLAT piece may lack.
+template <int SPARE = 0, class... Arguments>
+DEVICE void multiply_narrowed(const Params& params, Arguments&&... arguments) {
+  if constexpr (SPARE < Config::MOST_SPARE_PIXELS) {
+    if (spare_columns(params.tiling) > SPARE) return multiply_narrowed<SPARE + 16>(params, arguments...);
+  }
+  multiply<SPARE>(params, arguments...);
 }
 
 DEVICE void consume(const Params& params, const Consumer& consumer) {
@@ -135,7 +145,7 @@ DEVICE void consume(const Params& params, const Consumer& consumer) {
     epilogue.prepare(tile);
     Accumulators acc;
     const bool finishes = !Config::STREAM_K || segment.end_chunk == int(params.tiling.chunks.value);
-    multiply(params, consumer, tile, segment, halos, filters, acc, [&] {
+    multiply_narrowed(params, consumer, tile, segment, halos, filters, acc, [&] {
       if (finishes) epilogue.prefetch_residual(tile);
     });
     if (!schedule.has_more(params.tiling)) admit_successor();

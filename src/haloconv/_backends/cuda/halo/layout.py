@@ -11,6 +11,7 @@ from haloconv._core.problem import ceil_div, round_up
 
 BARRIER_BYTES = 16  # a stage's two
 MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
+_MOST_SPARE_PIXELS = 64  # each 16 are one more main loop to compile
 _FLAG_BYTES = 128  # before each consumer's partial sums
 _RAW_STAGE_BYTES = 16 * 1024
 _SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
@@ -57,6 +58,11 @@ class Layout:
     def pixel_run(self) -> int:
         return self.access.pixel_run(self.config.shape, self.config.loader)
 
+    @property
+    def slots(self) -> int:
+        """The blocks that the GPU holds at once."""
+        return self.access.target.sms * self.config.resident
+
     @cached
     def channel_tiles(self) -> int:
         return self.access.channel_tiles(self.config.shape)
@@ -87,9 +93,19 @@ class Layout:
     def narrows(self) -> bool:
         """See `tiling.cuh`."""
         access, shape = self.access, self.config.shape
+        if shape.piece_rows == FLAT:
+            return self.most_spare_pixels > 0
         loads = self.config.loader == TMA and access.along_channels and access.channels_last_output
         stores = access.tma_residual(shape) if access.layer.residual else access.tma_store(shape)
         return loads and stores and self.config.pass_pixels == shape.piece_pixels and not access.gathers_moments(shape)
+
+    @cached
+    def most_spare_pixels(self) -> int:
+        """That a flat piece may lack. Picking leaves ptxas too few registers for several main loops."""
+        access, shape = self.access, self.config.shape
+        is_plain = not (access.pixel_major or access.is_swapped(shape) or access.splits or self.config.picks)
+        suits = access.kernel == "wgmma" and shape.piece_rows == FLAT and is_plain
+        return suits * min(shape.piece_pixels - 32, _MOST_SPARE_PIXELS)
 
     # ---- Shared memory. Stages start at multiples of 1024 bytes, the period of the widest swizzle.
 
@@ -242,7 +258,7 @@ class Layout:
             return ceil_div(runs, self.loader_threads - 32)
         if config.loader == REWRITING:
             return ceil_div(runs * config.row_bytes // 16, self.loader_threads - 32)
-        if config.shape.piece_rows == FLAT and reach(self.access.axes[0]):  # lines take turns
+        if config.shape.piece_rows == FLAT and (reach(self.access.axes[0]) or self.narrows):  # lines take turns
             runs = self.tiling.lines * round_up(runs // self.tiling.lines, self.lane_runs)
         return ceil_div(round_up(config.shape.pieces * runs, self.lane_runs) * self.loaded_parts, self.loader_threads)
 

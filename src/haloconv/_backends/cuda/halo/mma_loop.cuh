@@ -75,6 +75,7 @@ struct MainLoop {
     }
   }
 
+  template <int SPARE = 0>
   static DEVICE void multiply(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool add) {
     const int lane = thread_index() % 32;
     const u32 filter_row = swizzle<DEPTH_BYTES>(filter + lane % 16 * DEPTH_BYTES + lane / 16 * 16);

@@ -53,6 +53,7 @@ def loader_constants(layout: Layout, large: bool) -> dict[str, Setting]:
         "CONSUMER_CHANNELS": shape.consumer_channels,
         "STREAM_K": config.stream_k,
         "NARROWS": layout.narrows,
+        "MOST_SPARE_PIXELS": layout.most_spare_pixels,
         "OUTER_AXES": access.outer_axes,
         "PHASES": tuple(map(phases, access.axes)),
         "PHASE_SLOTS": tiling.phase_slots,
@@ -124,7 +125,8 @@ class HaloSpec(CudaSpec[HaloConfig]):
 
     @property
     def macros(self) -> str:
-        own = wgmma_macros(self.layout.access.wgmma_columns(self.config.shape)) if self.kernel == "wgmma" else ""
+        most = self.layout.access.wgmma_columns(self.config.shape)
+        own = wgmma_macros(*range(most - self.layout.most_spare_pixels, most + 1, 16)) if self.kernel == "wgmma" else ""
         return f"#define ARCH {self.target.capability}\n{own}"
 
     @property

@@ -43,7 +43,8 @@ struct StagedEpilogue {
 
   DEVICE Pass pass_at(const Tile& tile, int i) const {
     const Index phase_end = (tile.channel / Config::DIGIT_COUNT(0) + 1) * Config::DIGIT_COUNT(0);
-    return {tile.group, tile.channel + consumer.channel() + i / FRAGMENT_PASSES * PASS_CHANNELS,
+    return {tile.group,
+            tile.channel + consumer.channel() + i / FRAGMENT_PASSES * PASS_CHANNELS,
             Config::RAGGED ? phase_end : Index(params.problem.out_channels),
             tile.piece(params.tiling, consumer.piece()),
             consumer.position() + i % FRAGMENT_PASSES * Config::PASS_PIXELS,

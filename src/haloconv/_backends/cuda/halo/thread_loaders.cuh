@@ -38,7 +38,8 @@ struct Tasks {
   DEVICE bool is_spare(int i) const {
     const int first_run = i * THREADS / (Config::LANE_RUNS * PARTS * ALL_LINES) * Config::LANE_RUNS;
     const int right = first_run * PIXEL_RUN - Config::LEAD;
-    return HAS_SPARE_SLOTS && right >= Config::PIECE_PIXELS * Config::STRIDE(X) && right >= used_pixels;
+    return HAS_SPARE_SLOTS && right >= (Config::PIECE_PIXELS - Config::MOST_SPARE_PIXELS) * Config::STRIDE(X) &&
+           right >= used_pixels;
   }
 
   DEVICE Task task(int i) const {

@@ -15,8 +15,9 @@
 //
 // A stride deals the pixels out to phases, by their coordinates modulo the stride. Each phase is such a halo.
 //
-// Where the TMA moves whole boxes both ways, a kernel NARROWS: a size may leave a box's last columns spare, so that its
-// tiles spread over more blocks, which each load less. The products of those columns are junk.
+// Where the TMA moves whole boxes both ways, or threads move FLAT pieces, a kernel NARROWS: a size may leave a piece's
+// last columns spare, so that its tiles spread over more blocks, which each load less. A box's spare columns
+// are multiplied all the same, and give junk.
 //
 // With SUBPIXEL the problem is a 3x3 filter on an upsampled image, restated as four 2x2 filters on the small one. They
 // are the filter's groups; each has its own parity, by which its windows shift and its outputs interleave.
@@ -60,7 +61,7 @@ struct Params {
 };
 #else
 struct alignas(64) Params {
-#ifdef WGMMA_SHAPE
+#ifdef WGMMA_SHAPES
   TensorMap filter_map, input_map, output_map, residual_map;
 #else
   static constexpr TensorMap filter_map = {}, input_map = {}, output_map = {}, residual_map = {};  // never used
@@ -133,7 +134,7 @@ struct Tile {
 
   DEVICE Piece piece(const Tiling& t, int i) const {
     Index number = first_piece + i;
-    if constexpr (Config::FLAT) return {0, number * Config::PIECE_PIXELS, 0, 0, {}, 0, outer_tap};
+    if constexpr (Config::FLAT) return {0, number * (Config::PIECE_PIXELS - spare_columns(t)), 0, 0, {}, 0, outer_tap};
     const int left = t.columns.peel(number) * (Config::PIECE_PIXELS / Config::PIECE_ROWS - spare_columns(t)),
               top = t.rows.peel(number) * Config::PIECE_ROWS;
     const int plane = HAS_DEPTH ? t.planes.peel(number) : 0, parity = Config::SUBPIXEL ? filter_group : 0;
@@ -145,6 +146,7 @@ struct Tile {
 DEVICE bool locate_output(const Params& params, const Piece& piece, int position, Pixel& pixel) {
   const Problem& p = params.problem;
   if constexpr (Config::FLAT) {
+    if (Config::NARROWS && position >= Config::PIECE_PIXELS - spare_columns(params.tiling)) return false;
     pixel.sample = piece.first + position;
     pixel.at[X] = params.tiling.columns.peel(pixel.sample);
     pixel.at[Y] = params.tiling.rows.peel(pixel.sample);
@@ -200,9 +202,10 @@ constexpr int LINES = Config::HALO_ROWS * Config::PHASES(0),
               LINE_PIXELS = (Config::HALO_COLUMNS - 1) * Config::STRIDE(X) + Config::PHASES(1);
 // A FLAT halo has room for the widest image that its kernel takes. A narrower one reads only so many of those pixels.
 constexpr int reach(int axis) { return (halo_taps(axis) - 1) * Config::DILATION(axis) / Config::STRIDE(axis); }
-constexpr bool HAS_SPARE_SLOTS = Config::FLAT && reach(Y) > 0;
+constexpr bool HAS_SPARE_SLOTS = Config::FLAT && (reach(Y) > 0 || Config::NARROWS);
 DEVICE int pixels_read(const Tiling& t) {
-  return (Config::PIECE_PIXELS + reach(Y) * int(t.columns.value) + reach(X) - 1) * Config::STRIDE(X) +
+  return (Config::PIECE_PIXELS - spare_columns(t) + reach(Y) * int(t.columns.value) + reach(X) - 1) *
+             Config::STRIDE(X) +
          Config::PHASES(1);
 }
 DEVICE int row_of_line(u32 line) { return line / Config::PHASES(0) * Config::STRIDE(Y) + line % Config::PHASES(0); }

@@ -74,7 +74,10 @@ class Planes(NamedTuple):
             rows, columns = ceil_div(height, shape.piece_rows), ceil_div(width * shape.piece_rows, shape.piece_pixels)
             return rows, columns, ceil_div(count * rows * columns, shape.pieces)
         columns = round_up(columns, flat_multiple)
-        return rows, columns, ceil_div(((count - 1) * rows + height - 1) * columns + width, shape.pixels)
+        return rows, columns, ceil_div(self.flat_positions(columns), shape.pixels)
+
+    def flat_positions(self, columns: int) -> int:
+        return ((self.images - 1) * self.flat_height + self.height - 1) * columns + self.width
 
 
 @functools.lru_cache(maxsize=128)

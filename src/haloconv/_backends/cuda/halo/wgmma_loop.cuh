@@ -108,6 +108,8 @@ struct MainLoop {
     fence_async_proxy();
   }
 
+  // It leaves out the last SPARE positions.
+  template <int SPARE = 0>
   static DEVICE void multiply(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool add) {
     if constexpr (Config::GATHERS) return multiply_gathered(acc, filter, halo);
 #pragma unroll
@@ -132,7 +134,7 @@ struct MainLoop {
 #pragma unroll
         for (int i = 0; i < FRAGMENTS; i++) {
           const u64 rows = Config::SWAPPED ? positions(8 * i) : channels(64 * i);
-          wgmma<Operand, TRANSPOSES_ROWS, TRANSPOSES_COLUMNS>(acc[i], rows, columns, add || tap || depth);
+          wgmma<Operand, TRANSPOSES_ROWS, TRANSPOSES_COLUMNS, SPARE>(acc[i], rows, columns, add || tap || depth);
         }
       }
     }
