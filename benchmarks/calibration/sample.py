@@ -19,6 +19,7 @@ from timings import Record
 from haloconv._backends import cuda
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.gradient.product import ProductChoice
+from haloconv._backends.cuda.gradient.slices import Sliced
 from haloconv._bench import case_files
 from haloconv._bench.cases import Case
 from haloconv._core.layers import layer_of
@@ -29,6 +30,8 @@ SLACK = 1.5  # no model is wrong by more
 LISTED, POOLED, SEARCHED = 3, 3, 1  # the best so many of the layer's short list, of its pool, and of a wide search
 OTHER_SIZES = 2  # at which a layer's short list is timed too, which takes no further compile
 LONGEST_SECONDS = 1e-3  # of one of those
+UNFITTED = ProductChoice | Sliced  # their estimates are those of other choices
+ORIGIN_BYTES = 2**28  # of an array in its buffer, as a transposed convolution's parts reach back
 
 
 def _bound(specs: Sequence[Any], problem: Any) -> list[Any]:
@@ -61,12 +64,12 @@ def worth_timing(
 def add(gpu: str, cases: Sequence[str], modes: Sequence[str], fused: bool, kernel: str | None) -> None:
     target, records = timings.read(gpu)
     by_problem = {timings.problem_of(*record[:3]): record for record in records}
-    for case in (case for case in case_files.load(cases, print) if case.op in ("conv", "filter_gradient")):
+    for case in case_files.load(cases, print):
         for mode in modes:
             for sized, choices in worth_timing(case, mode, fused, target, kernel):
                 record = by_problem.setdefault(timings.problem_of(sized, mode, fused), Record(sized, mode, fused, []))
                 known = {timings.key_of(choice) for choice, _ in record.timings}
-                new = {timings.key_of(choice): choice for choice in choices if not isinstance(choice, ProductChoice)}
+                new = {timings.key_of(choice): choice for choice in choices if not isinstance(choice, UNFITTED)}
                 record.timings.extend((choice, None) for key, choice in new.items() if key not in known)
     timings.write(gpu, target, by_problem.values())
 
@@ -93,7 +96,7 @@ def measure(gpu: str) -> None:
         for record, rows in (pair for pair in due if pair[1]):
             arrays = {name: array.dtype for name, array in timings.problem_of(*record[:3]).arrays.items()}
             arrays |= dict.fromkeys(("packed", "workspace", "moments"), "float16")
-            addresses = {name: memory(name, dtype).data_ptr() for name, dtype in arrays.items()}
+            addresses = {name: memory(name, dtype).data_ptr() + ORIGIN_BYTES for name, dtype in arrays.items()}
             choices = [record.timings[i][0] for i in rows]
             runs = [functools.partial(run, choice, cuda.build(choice, 0), addresses) for choice in choices]
             for i, choice, seconds in zip(rows, choices, cuda.measure(runs, choices[0].seconds, 0, 0), strict=True):

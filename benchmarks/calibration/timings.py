@@ -26,7 +26,8 @@ from haloconv._backends.cuda.halo.spec import HaloChoice, HaloSpec
 from haloconv._backends.cuda.halo.tiling import Shape
 from haloconv._bench.cases import MODES, Case
 from haloconv._core.layers import layer_of
-from haloconv._core.problem import FilterGradient, Operand, Operands, Problem
+from haloconv._core.problem import FilterGradient, Operand, Operands, Problem, Transposed
+from haloconv._planning import transposed_split
 
 FILES = {path.name.partition(".")[0]: path for path in sorted(Path(__file__).parent.glob("*.jsonl.xz"))}
 
@@ -39,7 +40,10 @@ class Record(NamedTuple):
 
 
 def problem_of(case: Case, mode: str, fused: bool) -> Problem:
+    """Of a transposed convolution, its last part where it has the fewest."""
     problem = case.problem(MODES[mode])
+    if isinstance(problem, Transposed):
+        return [*transposed_split.parts(problem, cuda.FOLDING)][-1].problem
     if not fused:
         return problem
     by_sample = Operand("float32", (case.n, case.c), (case.c * (case.n > 1), 1))
@@ -54,7 +58,9 @@ def key_of(choice: Any) -> str:
     if isinstance(choice, HaloChoice):
         binding = "narrowed" if choice.grid.spare_columns else choice.grid.shared_tiles > 0
     binding = (choice.parts.count, choice.spec.copies) if isinstance(choice, staged.StagedChoice) else binding
-    binding = (choice.parts.count, 0) if isinstance(choice, sliding.SlidingChoice | planar.PlanarChoice) else binding
+    binding = (
+        (choice.parts.count, False) if isinstance(choice, sliding.SlidingChoice | planar.PlanarChoice) else binding
+    )
     return json.dumps([choice.kernel, choice.spec.config, choice.spec.alignment, binding])
 
 
@@ -63,14 +69,14 @@ def _choice(problem: Problem, target: Target, specs: dict[Any, Any], kernel: str
     (config, alignment, binding), layer = fields, layer_of(problem)
     needs = Alignment(*alignment)
     if isinstance(problem, FilterGradient):
-        copies, problem = int(binding[1]), problem.forward
-        layer = layer_of(staged.on_copies(problem, copies) if copies else problem)
+        (_, copied), problem = binding, problem.forward
+        layer = layer_of(staged.on_copies(problem) if copied else problem)
         if kernel == "direct":
             spec = sliding.SlidingSpec(kernel, geometry.as_2d(layer), target, DirectConfig(*config), needs)
         elif kernel == "wgmma" and planar.applies(problem):
             spec = planar.PlanarSpec(kernel, layer, target, planar.PlanarConfig(*config), needs)
         else:
-            spec = staged.StagedSpec(kernel, layer, target, GradientConfig(*config), needs, copies)
+            spec = staged.StagedSpec(kernel, layer, target, GradientConfig(*config), needs, copied)
     elif kernel in ("wgmma", "mma"):
         config = HaloConfig(Shape(*config[0]), *config[1:])
         spec = HaloSpec(kernel, layer_of(image_copy.after(problem)) if config.copies else layer, target, config, needs)

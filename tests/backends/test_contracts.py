@@ -117,7 +117,7 @@ def test_huge_problems_keep_to_the_drivers_limits(batch, channels, sizes, taps, 
     assert {"wgmma", "warp", "fma"} <= {choice.kernel for choice in choices}
     for choice in choices:
         assert "using Index = i64" in choice.launch.stub
-        for launch in filter(None, (choice.pack_launch, choice.launch, choice.join_launch)):
+        for launch in choice.launches:
             assert 0 < launch.blocks < 2**31
             assert launch.shared_bytes <= H100.shared_bytes
             assert len(launch.blank_parameter) <= 4096

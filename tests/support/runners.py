@@ -98,12 +98,9 @@ class Emulator(Runner):
         self.run_launches(choice, pointers)
 
     def run_launches(self, choice: Any, pointers: dict[str, emulator.Pointer]) -> None:
-        for copy in choice.copies:
-            place = pointers["workspace"]._replace(origin=copy.offset)
-            emulator.run(copy.launch, self.target, **pointers | {"input": pointers[copy.pointer], "output": place})
-            pointers[copy.pointer] = place
-        for launch in filter(None, (choice.launch, choice.join_launch)):
-            emulator.run(launch, self.target, **pointers)
+        for launch, moved in choice.steps:
+            places = {name: pointers[of]._replace(origin=pointers[of].origin + at) for name, (of, at) in moved.items()}
+            emulator.run(launch, self.target, **pointers | places)
 
 
 class Device(Runner):

@@ -1,4 +1,4 @@
-"""Kernels on a channels-last copy of a small image, which has been through the prologue."""
+"""The halo kernel on a channels-last copy of a small input, which has been through the prologue."""
 
 from dataclasses import replace
 
@@ -7,7 +7,6 @@ from cases import FIRST, LAST, Case, Layout
 from runners import Emulator, Gpu
 
 from haloconv._backends import MOST_WORKSPACE
-from haloconv._backends.cuda.gradient import staged
 from haloconv._planning import planner
 
 PLANES = Case(batch=3, channels=40, filters=40, sizes=(7, 7), padding=1, mode="fp16")
@@ -48,24 +47,6 @@ def test_on_a_gpu(name, kernel):
         pytest.skip(reason)
     for choice in copying(runner, CASES[name], kernel):
         runner.check(CASES[name], choice)
-
-
-@pytest.mark.parametrize("runner", [Emulator, pytest.param(Gpu, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    ("changes", "copied"),
-    [
-        ({"channels": 136, "filters": 24}, "weight"),
-        ({"channels": 16, "filters": 136, "sizes": (75,), "taps": (3,), "stride": 2}, "input"),
-        ({"channels": 24, "filters": 200, "taps": (1, 1), "padding": 0}, "input"),
-    ],
-)
-def test_a_filters_gradient_copies_one_image_where_two_do_not_fit(monkeypatch, runner, changes, copied):
-    monkeypatch.setattr(staged, "MOST_WORKSPACE", 20_000)
-    runner, case = runner(), replace(PLANES, operation="filter_gradient", **changes)
-    for kernel in ("wgmma", "mma")[runner.target.capability != 90 :]:
-        choice = next(choice for choice in runner.choices(case, kernel) if choice.copies)
-        assert [copy.pointer for copy in choice.copies] == [copied]
-        runner.check(case, choice, ["integers"])
 
 
 @pytest.mark.parametrize("changes", [{"batch_invariant": True}, {"mode": "fp16_fp8"}, {"mode": "mixed"}])

@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from haloconv._core.caches import cached
 
@@ -45,6 +46,13 @@ class Launch:
         head = bytes(self.pointers_offset + 8 * len(self.pointers))
         whole = head + struct.pack(f"{len(self.values)}Q", *(value % 2**64 for value in self.values))
         return whole + bytes(-len(whole) % 64)
+
+
+class Step(NamedTuple):
+    """One of a call's launches."""
+
+    launch: Launch
+    moved: dict[str, tuple[str, int]]  # its pointers that are not the call's own: into which array, and how many bytes
 
 
 @dataclass(frozen=True)

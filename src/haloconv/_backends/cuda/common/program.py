@@ -14,9 +14,7 @@ Ready = Callable[[Addresses, int], None]  # one launch, to call with the arrays'
 class CudaProgram:
     def __init__(self, choice: CudaChoice[Any], ready: Callable[[Launch], Ready]) -> None:
         self._choice, self._ready = choice, ready
-        self._main = ready(choice.launch)
-        self._copies = [(copy.pointer, copy.offset, ready(copy.launch)) for copy in choice.copies]
-        self._join = ready(join) if (join := choice.join_launch) else None
+        self._steps = [(ready(launch), tuple(moved.items())) for launch, moved in choice.steps]
         self._packers: dict[int, Ready] = {}
         if choice.packing:
             self._packer(choice.spec.layer.weight.alignment % 16)
@@ -33,10 +31,5 @@ class CudaProgram:
         (self._packers.get(weight % 16) or self._packer(weight % 16))({"weight": weight, "output": packed}, stream)
 
     def run(self, addresses: Addresses, stream: int) -> None:
-        for name, offset, copy in self._copies:
-            place = addresses["workspace"] + offset
-            copy(addresses | {"input": addresses[name], "output": place}, stream)
-            addresses = addresses | {name: place}
-        self._main(addresses, stream)
-        if self._join:
-            self._join(addresses, stream)
+        for launch, moved in self._steps:
+            launch(addresses | {name: addresses[of] + at for name, (of, at) in moved} if moved else addresses, stream)

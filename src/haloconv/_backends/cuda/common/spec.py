@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from haloconv._backends.cuda.common import cost, params
 from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
-from haloconv._backends.cuda.common.launch import Copy, Launch
+from haloconv._backends.cuda.common.launch import Copy, Launch, Step
 from haloconv._backends.cuda.common.source import Config, stub
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.pack import Packing
@@ -150,9 +150,15 @@ class CudaChoice(ABC, Generic[Spec]):
         return None
 
     @property
+    def steps(self) -> list[Step]:
+        """All that follows the packing."""
+        places = {copy.pointer: ("workspace", copy.offset) for copy in self.copies}
+        steps = [Step(c.launch, {"input": (c.pointer, 0), "output": places[c.pointer]}) for c in self.copies]
+        return steps + [Step(launch, places) for launch in (self.launch, self.join_launch) if launch]
+
+    @property
     def launches(self) -> list[Launch]:
-        every = self.pack_launch, *(copy.launch for copy in self.copies), self.launch, self.join_launch
-        return [launch for launch in every if launch]
+        return [launch for launch in (self.pack_launch, *(step.launch for step in self.steps)) if launch]
 
     @property
     def packed_bytes(self) -> int:

@@ -1,5 +1,5 @@
-// Adds up the parts of a filter's gradient, in a fixed order, and rounds them. LANES threads share the parts of RUN
-// channels. Neighbouring threads follow the gradient's own order: TAPS_FASTEST, or else channels.
+// Adds up the parts of a filter's gradient, in a fixed order, and rounds them unless it KEEPS_SUM. LANES threads share
+// the parts of RUN channels. Neighbouring threads follow the gradient's own order: TAPS_FASTEST, or else channels.
 #include "gradient/parts.cuh"
 
 struct alignas(64) Params {
@@ -46,5 +46,6 @@ KERNEL(Config::THREADS, 1) haloconv_join_parts(const GRID_CONSTANT Params params
       for (int e = 0; e < Config::RUN; e++) totals[e] += widen<float>(theirs, e);
     }
   }
-  params.destination.store<false>(params.output, nullptr, 0, filter, tap, channel, totals, exists && lane == 0);
+  params.destination.store<Config::KEEPS_SUM>(params.output, params.workspace, 0, filter, tap, channel, totals,
+                                              exists && lane == 0);
 }

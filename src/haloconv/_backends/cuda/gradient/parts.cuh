@@ -2,6 +2,8 @@
 // several, each part's sums go to the workspace, for `gradient/join_parts.cu` to add up in a fixed order:
 //
 //   [part][filter][tap][channel], as floats, with the channels padded to a multiple of four
+//
+// Where a batch goes in slices, part 0 holds the sum of the slices so far.
 #include "common/numbers.cuh"
 
 using Input = Config::Input;
@@ -30,7 +32,7 @@ DEVICE int trade_pairs(float (&sums)[4]) {
 struct GradientParts {
   Divisor channels;  // of one group
   i64 filters;       // of all groups
-  i64 parts;
+  i64 parts, first_part, is_joined;
   i64 filter_stride, channel_stride, tap_strides[Config::FILTER_RANK];
 
   DEVICE Index part_offset(Index part, Index filter, int tap, Index channel) const {
@@ -61,8 +63,8 @@ struct GradientParts {
   // Calls `body` with a function `store(filter, tap, channel, sums, wanted)`, so that all its stores share one branch.
   template <class Body>
   DEVICE void storing(Input* output, char* workspace, Index part, Body body) const {
-    if (parts > 1)
-      body([&](const auto&... arguments) { store<true>(output, workspace, part, arguments...); });
+    if (is_joined)
+      body([&](const auto&... arguments) { store<true>(output, workspace, Index(first_part) + part, arguments...); });
     else
       body([&](const auto&... arguments) { store<false>(output, workspace, part, arguments...); });
   }

@@ -45,10 +45,16 @@ class Parts:
 
     problem: Problem
     count: int
+    follows: bool = False  # another slice of the batch
+    precedes: bool = False
+
+    @property
+    def is_joined(self) -> bool:
+        return self.count > 1 or self.follows or self.precedes
 
     @property
     def workspace_bytes(self) -> int:
-        return self.count * _part_bytes(self.problem) if self.count > 1 else 0
+        return (self.follows + self.count) * _part_bytes(self.problem) * self.is_joined
 
     @property
     def is_large(self) -> bool:
@@ -56,20 +62,21 @@ class Parts:
 
     def values(self, large: bool) -> tuple[int, ...]:
         weight = self.problem.weight
-        return *params.divisor(self.problem.in_channels, large), weight.shape[0], self.count, *weight.strides
+        own = weight.shape[0], self.count, self.follows, self.is_joined
+        return *params.divisor(self.problem.in_channels, large), *own, *weight.strides
 
     @property
     def taps_fastest(self) -> bool:
         return self.problem.taps > 1 and not geometry.is_channels_last(self.problem.weight)
 
     def join_seconds(self, target: Target) -> float:
-        if self.count == 1:
+        if not self.is_joined:
             return 0.0
-        nbytes = self.workspace_bytes * (GATHER_FACTOR if self.taps_fastest else 1)
+        nbytes = self.workspace_bytes * (GATHER_FACTOR if self.taps_fastest and not self.precedes else 1)
         return cost.seconds(JOIN_CYCLES + nbytes / target.sms / JOIN_BYTES, target)
 
     def join_launch(self, target: Target) -> Launch | None:
-        if self.count == 1:
+        if not self.is_joined:
             return None
         problem, runs = self.problem, ceil_div(self.problem.in_channels, _RUN)
         tasks = problem.weight.shape[0] * problem.taps * runs
@@ -82,9 +89,13 @@ class Parts:
             "LANES": lanes,
             "RUN": _RUN,
             "BATCH": _BATCH,
-            "TAPS_FASTEST": self.taps_fastest,
+            "TAPS_FASTEST": self.taps_fastest and not self.precedes,
+            "KEEPS_SUM": self.precedes,
         }
-        values = (*self.values(self.is_large), *params.divisor(runs, self.is_large))
+        values = (
+            *Parts(problem, self.follows + self.count).values(self.is_large),
+            *params.divisor(runs, self.is_large),
+        )
         blocks, shared_bytes = ceil_div(tasks * lanes, _THREADS), 4 * _RUN * _THREADS * (lanes > 1)
         return Launch(
             "haloconv_join_parts",

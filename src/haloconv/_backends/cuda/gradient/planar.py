@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from haloconv._backends import MOST_WORKSPACE, SCRATCH_ALIGNMENT
 from haloconv._backends.cuda.common import cost, geometry, params
@@ -14,6 +14,7 @@ from haloconv._backends.cuda.common.alignment import Alignment
 from haloconv._backends.cuda.common.launch import Copy, TensorMap
 from haloconv._backends.cuda.common.operands import operand_type
 from haloconv._backends.cuda.common.source import Config, wgmma_macros
+from haloconv._backends.cuda.common.spec import CudaChoice
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.gradient import parts
 from haloconv._backends.cuda.gradient.planar_views import Views, axes_of, step_of, views_of
@@ -196,7 +197,11 @@ class PlanarSpec(GradientSpec[PlanarConfig]):
             "LEAD": _lead(axes[2]),
         }
 
-    def choices(self, problem: Problem) -> Iterator["PlanarChoice"]:
+    def copy_bytes(self, problem: Problem) -> int:
+        views = views_of(problem, self.config.gathers, self.step, self.config.by_threads)
+        return views.nbytes if views else 0
+
+    def choices_at_once(self, problem: Problem) -> Iterator["PlanarChoice"]:
         views = views_of(problem, self.config.gathers, self.step, self.config.by_threads)
         if not views or views.nbytes > MOST_WORKSPACE or max(*views.input.shape, *views.gradient.shape) > 2**30:
             return
@@ -310,5 +315,5 @@ def _specs(layer: Problem, target: Target) -> list[PlanarSpec]:
     return [spec for spec in specs if spec.most_rows]
 
 
-def candidates(problem: Problem, target: Target) -> Iterator[PlanarChoice]:
+def candidates(problem: Problem, target: Target) -> Iterator[CudaChoice[Any]]:
     return (choice for spec in _specs(layer_of(problem), target) for choice in spec.choices(problem))

@@ -107,15 +107,17 @@ DEVICE void copy_lines(const Params& params, const Input* array, const View& vie
 }
 
 DEVICE void copy_halo(const Params& params, const Piece& p, int channel, u32 box, int thread) {
-  const int places = DEPTH * int(params.box_rows.value) * int(params.pitch.value), warp = thread / 32;
+  const int places = DEPTH * int(params.box_rows.value) * int(params.pitch.value);
+  // Finding a place costs many copies, so threads share its channels only where they would otherwise have no place.
+  const int sharing = places > 256 ? 1 : places > 128 ? 2 : 4, lanes = 128 / sharing, first = thread * sharing / 128;
 #pragma unroll 1
-  for (int place = thread % 32; place < places; place += 32) {
+  for (int place = thread & lanes - 1; place < places; place += lanes) {
     Index plane = place;
     const int column = params.pitch.peel(plane), row = params.box_rows.peel(plane);
-    const int at[5] = {p.sample, channel + warp, window_start(0, p.plane) + int(plane), window_start(1, p.top) + row,
+    const int at[5] = {p.sample, channel + first, window_start(0, p.plane) + int(plane), window_start(1, p.top) + row,
                        window_start(2, p.left) + column};
-    copy_channels(params.input, params.input_view, at, 4, int(params.box_channels) - warp,
-                  [&](int c) { return box + 4 * ((warp + c) * places + place); });
+    copy_channels(params.input, params.input_view, at, sharing, int(params.box_channels) - first,
+                  [&](int c) { return box + 4 * ((first + c) * places + place); });
   }
 }
 

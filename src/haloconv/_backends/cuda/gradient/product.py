@@ -71,7 +71,7 @@ class ProductSpec(GradientSpec[Any]):
             "FILTER_PADDING": tuple(int(axis.is_padded) for axis in axes),
         }
 
-    def choices(self, problem: Problem) -> Iterator["ProductChoice"]:
+    def choices_at_once(self, problem: Problem) -> Iterator["ProductChoice"]:
         sides = problem.out_channels, problem.in_channels * problem.taps
         tiles = problem.groups * ceil_div(sides[0], _TYPICAL_TILE) * ceil_div(sides[1], _TYPICAL_TILE)
         slots, most = _BLOCKS_EACH * self.target.sms, problem.pixels // (2 * _PART_MULTIPLE)
@@ -117,7 +117,7 @@ def _specs(kernel: str, layer: Problem, target: Target, runs: Alignment) -> list
     return [ProductSpec(kernel, layer, target, inner.config, runs, inner) for inner in inners]
 
 
-def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Iterator[ProductChoice]:
+def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Iterator[CudaChoice[Any]]:
     given = alignment_of(problem)
     if geometry.is_channels_last(problem.input):
         input_run = math.gcd(given.input_run, problem.in_channels)

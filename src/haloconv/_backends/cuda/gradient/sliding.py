@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from haloconv._backends.cuda.common import cost, geometry, params
 from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
 from haloconv._backends.cuda.common.source import Config
+from haloconv._backends.cuda.common.spec import CudaChoice
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.direct import cost as direct_cost
 from haloconv._backends.cuda.direct.window import MOST_REGISTERS, THREADS, DirectConfig, Window, window_of, windows
@@ -86,7 +88,7 @@ class SlidingSpec(GradientSpec[DirectConfig]):
         own = {"RESIDENT_BLOCKS": self.resident}
         return self.window.constants(large) | parts.constants(self.layer) | own
 
-    def choices(self, problem: Problem) -> Iterator["SlidingChoice"]:
+    def choices_at_once(self, problem: Problem) -> Iterator["SlidingChoice"]:
         channel_tiles, *_, turns = self.window.grid(problem := geometry.as_2d(problem))
         slots = self.target.sms * self.resident
         counts = parts.counts(problem, channel_tiles * self.steps, slots, turns)
@@ -143,6 +145,6 @@ def _specs(layer: Problem, target: Target, alignment: Alignment) -> list[Sliding
     return [spec for spec in dict.fromkeys(specs) if spec.sums <= _MOST_SUMS and spec.fits]
 
 
-def candidates(problem: Problem, target: Target) -> Iterator[SlidingChoice]:
+def candidates(problem: Problem, target: Target) -> Iterator[CudaChoice[Any]]:
     for spec in _specs(layer_of(problem), target, alignment_of(problem)):
         yield from spec.choices(problem)

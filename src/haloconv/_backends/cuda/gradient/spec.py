@@ -1,12 +1,13 @@
 """What the two ways to a filter's gradient have in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from haloconv._backends.cuda.common.launch import Launch
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec, Spec, Tile
+from haloconv._backends.cuda.gradient import slices
 from haloconv._backends.cuda.gradient.parts import Parts
 from haloconv._core.problem import FilterGradient, Problem
 
@@ -14,8 +15,15 @@ from haloconv._core.problem import FilterGradient, Problem
 @dataclass(frozen=True)
 class GradientSpec(CudaSpec[Tile]):
     @abstractmethod
-    def choices(self, problem: Problem) -> Iterable[CudaChoice[Any]]:
+    def choices_at_once(self, problem: Problem) -> Iterable[CudaChoice[Any]]:
         """One for each number of parts worth trying. It trusts the alignment."""
+
+    def copy_bytes(self, problem: Problem) -> int:
+        return 0
+
+    def choices(self, problem: Problem) -> Iterator[CudaChoice[Any]]:
+        yield from self.choices_at_once(problem)
+        yield from slices.choices(problem, self.copy_bytes(problem), self.choices_at_once)
 
     def bind(self, problem: Problem) -> CudaChoice[Any] | None:
         assert isinstance(problem, FilterGradient)

@@ -14,6 +14,7 @@ from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
 from haloconv._backends.cuda.common.launch import Copy, TensorMap
 from haloconv._backends.cuda.common.operands import operand_type, why_no_tensor_cores
 from haloconv._backends.cuda.common.source import Config, namespace, wgmma_macros
+from haloconv._backends.cuda.common.spec import CudaChoice
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.gradient import parts
 from haloconv._backends.cuda.gradient.spec import GradientChoice, GradientSpec
@@ -26,7 +27,7 @@ from haloconv._backends.cuda.halo.maps import input_map
 from haloconv._backends.cuda.halo.tiling import MOST_STRIDE, launched, outer_axes_to_try, planes_of, reach
 from haloconv._core.caches import cached
 from haloconv._core.layers import layer_of
-from haloconv._core.problem import Operand, Problem, ceil_div, round_up
+from haloconv._core.problem import Problem, ceil_div, round_up
 
 # Filter warpgroups, column warpgroups and slabs.
 _POINTWISE_WARPGROUPS = ((2, 1, 4), (2, 1, 3), (2, 1, 2), (2, 1, 1), (1, 2, 2), (1, 2, 1), (1, 1, 1))
@@ -77,28 +78,20 @@ def _piece_cycles(stages: Stages) -> float:
     return cost.overlapped(multiplying, fetching, working, waiting, sharpness=SHARPNESS)
 
 
-def _copied(problem: Problem, count: int) -> dict[str, Operand]:
-    """The images with the fewest elements for each position, by the names of their pointers."""
-    images = [("input", problem.input), ("weight", problem.output)]
-    strides = math.prod(axis.stride for axis in problem.axes)
-    return dict(images[:: 1 if problem.in_channels * strides <= problem.out_channels or count == 2 else -1][:count])
-
-
-def _copy_bytes(problem: Problem, count: int) -> int:
-    return sum(map(image_copy.nbytes, _copied(problem, count).values()))
+def _copy_bytes(problem: Problem) -> int:
+    return image_copy.nbytes(problem.input) + image_copy.nbytes(problem.output)
 
 
 @functools.lru_cache(maxsize=64)
-def on_copies(problem: Problem, count: int) -> Problem:
-    copies = {name: image_copy.of(image) for name, image in _copied(problem, count).items()}
+def on_copies(problem: Problem) -> Problem:
     return geometry.simplified(
-        replace(problem, input=copies.get("input", problem.input), output=copies.get("weight", problem.output))
+        replace(problem, input=image_copy.of(problem.input), output=image_copy.of(problem.output))
     )
 
 
 @dataclass(frozen=True)
 class StagedSpec(GradientSpec[GradientConfig]):
-    copies: int  # of its two images; its layer and alignment are those that go with them
+    copies: bool  # then its layer and alignment are those of the copies
 
     @cached
     def stages(self) -> Stages:
@@ -129,8 +122,7 @@ class StagedSpec(GradientSpec[GradientConfig]):
     @property
     def settings(self) -> dict[str, Any]:
         settings = super().settings
-        copies = {"copies": self.copies == 2, "one_copy": self.copies == 1}
-        return {"half_slabs": settings.pop("slab_columns") < SLAB} | copies | settings
+        return {"half_slabs": settings.pop("slab_columns") < SLAB, "copies": self.copies} | settings
 
     def preamble(self, large: bool) -> str:
         stages, text = self.stages, '#include "common/numbers.cuh"\n'  # both share it
@@ -170,42 +162,42 @@ class StagedSpec(GradientSpec[GradientConfig]):
     def bind(self, problem: Problem) -> Any:
         return self._bind(problem.forward) if self.copies else super().bind(problem)  # type: ignore[attr-defined]
 
-    def choices(self, problem: Problem) -> Iterator["StagedChoice"]:
-        copied, taken_bytes = _copied(problem, self.copies), _copy_bytes(problem, self.copies)
-        if copied:
-            problem = on_copies(problem, self.copies)
-            suits = layer_of(problem) == self.layer and alignment_of(problem).allows(self.alignment)
-            if taken_bytes > MOST_WORKSPACE or not suits:
-                return
+    def copy_bytes(self, problem: Problem) -> int:
+        return _copy_bytes(problem) if self.copies else 0
+
+    def choices_at_once(self, problem: Problem) -> Iterator["StagedChoice"]:
+        given, taken_bytes = (problem, _copy_bytes(problem)) if self.copies else (None, 0)
+        if given and (taken_bytes > MOST_WORKSPACE or layer_of(problem := on_copies(given)) != self.layer):
+            return
         planes, shape, problem = planes_of(problem, 0), self.stages.shape, geometry.as_2d(problem)
         _, across, pieces = planes.grid(shape, 1)
         spare = shape.columns - round_up(ceil_div(planes.width, across), 16 // shape.rows) if self.stages.narrows else 0
         for count in parts.counts(
             seen := launched(problem), math.prod(self.stages.grid), self.target.sms, pieces, taken_bytes
         ):
-            yield StagedChoice(self, problem, parts.Parts(seen, count), pieces, spare, tuple(copied.items()))
+            yield StagedChoice(self, problem, parts.Parts(seen, count), pieces, spare, given)
 
 
 @dataclass(frozen=True)
 class StagedChoice(GradientChoice[StagedSpec]):
     pieces: int
     spare_columns: int  # of a piece
-    copied: tuple[tuple[str, Operand], ...]  # as they were given; `problem` has their copies
+    copied: Problem | None  # the problem as it was given, if `problem` is that of its copies
 
     @property
     def copies(self) -> tuple[Copy, ...]:
-        pairs = zip(self.copied, self._offsets, strict=False)
-        return tuple(Copy(name, offset, image_copy.launch(image)) for (name, image), offset in pairs)
+        if not (given := self.copied):
+            return ()
+        first = Copy("input", self._copies_offset, image_copy.launch(given.input))
+        return first, Copy("weight", first.offset + image_copy.nbytes(given.input), image_copy.launch(given.output))
 
     @property
-    def _offsets(self) -> list[int]:
-        """Of the copies in the workspace, and of their end."""
-        first = round_up(self.parts.workspace_bytes, SCRATCH_ALIGNMENT)
-        return [*itertools.accumulate((image_copy.nbytes(image) for _, image in self.copied), initial=first)]
+    def _copies_offset(self) -> int:
+        return round_up(self.parts.workspace_bytes, SCRATCH_ALIGNMENT)
 
     @property
     def workspace_bytes(self) -> int:
-        return self._offsets[-1] if self.copied else self.parts.workspace_bytes
+        return self._copies_offset + _copy_bytes(self.copied) if self.copied else self.parts.workspace_bytes
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -216,7 +208,7 @@ class StagedChoice(GradientChoice[StagedSpec]):
         split, target = self.parts, self.spec.target
         whole = SCATTERED_CYCLES if split.taps_fastest else STORE_CYCLES * self.problem.weight.item_bytes / 4
         stored = math.prod(self.tile[:3]) * bundled(self.problem).groups / self.problem.groups
-        storing = stored * (STORE_CYCLES if split.count > 1 else whole)
+        storing = stored * (STORE_CYCLES if split.is_joined else whole)
         waves = ceil_div(math.prod(self.spec.stages.grid) * split.count, target.sms)
         kept = 1 - NARROWING_SHARE * self.spare_columns / self.spec.stages.shape.columns
         stages, pieces = self.spec.stages, waves * ceil_div(self.pieces, split.count)
@@ -226,15 +218,13 @@ class StagedChoice(GradientChoice[StagedSpec]):
         busy = cost.overlapped(
             multiplying, fetching, cost.memory(self.problem, target)[0] * MEMORY_FACTOR, sharpness=MEMORY_SHARPNESS
         )
-        copying = sum(image_copy.cycles(image, target) for _, image in self.copied)
+        copying = sum(image_copy.cycles(image, target) for image in self.copied.images.values()) if self.copied else 0
         return cost.seconds(copying + busy + waves * (START_CYCLES + storing), target) + split.join_seconds(target)
 
     def explain(self) -> dict[str, str]:
-        pairs = zip(("input", "weight"), self.spec.stages.loaders, strict=True)
-        input, gradient = (
-            f"by {by}{', from a channels-last copy' * (name in dict(self.copied))}" for name, by in pairs
-        )
-        return super().explain() | {"input": input, "gradient": gradient}
+        input, gradient = self.spec.stages.loaders
+        source = ", from a channels-last copy" * bool(self.copied)
+        return super().explain() | {"input": f"by {input}{source}", "gradient": f"by {gradient}{source}"}
 
     @property
     def _loads(self) -> list[tuple[Any, Problem, Grid]]:
@@ -320,7 +310,7 @@ def _staffed(bare: Stages) -> Stages | None:
 
 @functools.lru_cache(maxsize=128)
 def _specs(
-    kernel: str, layer: Problem, target: Target, given: Alignment, piece: GradientConfig, copies: int
+    kernel: str, layer: Problem, target: Target, given: Alignment, piece: GradientConfig, copying: bool
 ) -> list[StagedSpec]:
     specs, bare = [], Stages(kernel, accesses(layer, target, given, piece), piece)
     input, gradient = (
@@ -332,7 +322,7 @@ def _specs(
     for (filters, columns, slabs), width in itertools.product(tiles, widths):
         config = piece._replace(filter_warpgroups=filters, column_warpgroups=columns, slabs=slabs, slab_columns=width)
         if stages := _staffed(Stages(kernel, accesses(layer, target, needs, config), config)):
-            specs.append(StagedSpec(kernel, layer, target, stages.config, needs, copies))
+            specs.append(StagedSpec(kernel, layer, target, stages.config, needs, copying))
     return specs
 
 
@@ -348,15 +338,19 @@ def why_not(kernel: str, problem: Problem, target: Target) -> str | None:
     return why_no_tensor_cores(problem, target)
 
 
-def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Iterator[StagedChoice]:
-    def specs(seen: Problem, copies: int) -> list[StagedSpec]:
+def candidates(kernel: str, problem: Problem, target: Target, search: Search) -> Iterator[CudaChoice[Any]]:
+    def specs(seen: Problem, copying: bool) -> list[StagedSpec]:
         pieces = _pieces(seen, _PIECE_SIZES_TRIED[search.wide])
         layer, alignment = layer_of(seen), alignment_of(seen)
-        return [spec for piece in pieces for spec in _specs(kernel, layer, target, alignment, piece, copies)]
+        return [spec for piece in pieces for spec in _specs(kernel, layer, target, alignment, piece, copying)]
 
-    found = specs(problem, copies=0)
+    found = specs(problem, copying=False)
     is_awkward = all(set(spec.stages.loaders) != {TMA} for spec in found)
-    copies = sum(_copy_bytes(problem, count) <= MOST_WORKSPACE for count in (1, 2))
-    if copies and is_awkward and problem.input.item_bytes == 2 and not geometry.is_channels_last(problem.input):
-        found += specs(on_copies(problem, copies), copies)
+    if (
+        is_awkward
+        and problem.input.item_bytes == 2
+        and not geometry.is_channels_last(problem.input)
+        and _copy_bytes(problem.with_batch(1)) <= MOST_WORKSPACE
+    ):
+        found += specs(on_copies(problem), copying=True)
     return (choice for spec in found for choice in spec.choices(problem))

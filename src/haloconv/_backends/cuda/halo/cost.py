@@ -19,8 +19,9 @@ FEW_WARPS_FACTOR = 0.146  # more, with only one warp to each scheduler
 MMA_STEP_CYCLES = 181.0  # that a consumer loses between two steps, which another consumer can use
 MMA_DRAIN_CYCLES = 72.6  # of a step, which no other consumer uses
 GATHER_CYCLES = 290.0  # the same where it gathers a step's pixels into registers
-PICK_CYCLES = 10.0  # the same for a tap, where it picks its rows
-PICK_FACTOR = 1.02  # over the tensor cores' time with rows from shared memory
+WGMMA_STEP_CYCLES = 200.0  # the least for a step, however short its products
+PICK_CYCLES = 25.0  # the same for a tap, where it picks its rows
+PICK_FACTOR = 1.06  # over the tensor cores' time with rows from shared memory
 SPLIT_CYCLES = 34.4  # of a step, for each accumulator of a thread, where float32 is split
 BUSY_LOADERS_FACTOR = 0.113  # more beside six transposing warps
 PRODUCT_LATENCY = 58.1  # from one wgmma to the next on the same accumulators
@@ -251,6 +252,7 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     )
     step = MMA_STEP_CYCLES * (access.kernel == "mma") + GATHER_CYCLES * access.gathers
     step += PICK_CYCLES * access.taps * config.picks
+    alone = max(alone, steps * WGMMA_STEP_CYCLES * (access.kernel == "wgmma"))
     return busy, alone + steps * (step + SPLIT_CYCLES * layout.thread_accumulators * access.splits)
 
 

@@ -15,7 +15,7 @@ _MOST_SPARE_PIXELS = 64  # each 16 are one more main loop to compile
 _FLAG_BYTES = 128  # before each consumer's partial sums
 _RAW_STAGE_BYTES = 16 * 1024
 _SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
-_PICKING_REGISTERS = 18  # for 64 filters: three taps' rows, and the words that they come from
+_PICKING_REGISTERS = 22  # for 64 filters: three taps' rows, and the words that they come from
 _WGMMA_REGISTERS = 26  # ptxas wants one wgmma's sums and this many more within the count that a block starts with
 
 

@@ -11,25 +11,31 @@ constexpr int PICKED_ROW_BYTES = 32 * HALO_TAPS + 16;
 
 template <int FRAGMENTS>
 struct PickedRows {
+  u32 words[4 * FRAGMENTS][HALO_TAPS];
   Bits<16> of_tap[HALO_TAPS][FRAGMENTS];  // which products still read when their step returns
-  u32 words[4 * FRAGMENTS][2];            // in 16 bits, those with a pair of channels at this tap and one beside it
 
-  // The taps come in order.
-  DEVICE void pick(u32 stage, int tap) {
+  // The taps come in order. In 16 bits, a word serves two of them.
+  DEVICE void load(u32 stage, int tap) {
     const u32 thread = thread_index() % 128;
     stage += (thread / 32 * 16 + thread % 32 / 4) * PICKED_ROW_BYTES + thread % 4 * 4 * HALO_TAPS;
 #pragma unroll
     for (int n = 0; n < 4 * FRAGMENTS; n++) {
       const u32 first = stage + (n / 4 * 64 + n % 2 * 8) * PICKED_ROW_BYTES + n / 2 % 2 * 16 * HALO_TAPS;
-      auto word = [&](int i) { return load_shared<4>(first + 4 * i).word[0]; };
-      u32& picked = of_tap[tap][n / 4].word[n % 4];
+      auto fetch = [&](int i) { words[n][i] = load_shared<4>(first + 4 * i).word[0]; };
       if constexpr (sizeof(Operand) == 4) {
-        picked = word(tap);
+        fetch(tap);
       } else {
-        if (tap % 2 == 0) words[n][0] = word(tap / 2);
-        if (tap % 2 == 1 || tap == 0) words[n][1] = word((HALO_TAPS + tap) / 2);
-        picked = permute_bytes(words[n][0], words[n][1], tap % 2 ? 0x5432 : 0x7610);
+        if (tap % 2 == 0) fetch(tap / 2);
+        if (tap % 2 == 1 || tap == 0) fetch((HALO_TAPS + tap) / 2);
       }
+    }
+  }
+
+  DEVICE void pick(int tap) {
+#pragma unroll
+    for (int n = 0; n < 4 * FRAGMENTS; n++) {
+      const u32 pair = permute_bytes(words[n][tap / 2], words[n][(HALO_TAPS + tap) / 2], tap % 2 ? 0x5432 : 0x7610);
+      of_tap[tap][n / 4].word[n % 4] = sizeof(Operand) == 4 ? words[n][tap] : pair;
     }
   }
 };

@@ -93,19 +93,22 @@ struct MainLoop {
   template <class Then>
   DEVICE void multiply_picked(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, bool add,
                               Then after_the_step_before) {
+    picked.load(filter, 0);
 #pragma unroll
     for (int tap = 0; tap < HALO_TAPS; tap++) {
       const u64 positions = descriptor<Config::ROW_BYTES>(halo + slot_of_tap(tiling, tap) * Config::ROW_BYTES,
                                                           OCTET_SLOTS * Config::ROW_BYTES);
-      picked.pick(filter, tap);
+      if (tap + 1 < HALO_TAPS) picked.load(filter, tap + 1);  // or each product would wait for the one before
+      picked.pick(tap);
       begin();
 #pragma unroll
       for (int i = 0; i < FRAGMENTS; i++)
         wgmma_from_registers<Operand>(acc[i], picked.of_tap[tap][i], positions, add || tap);
-      commit(), wait<2>(acc);
+      commit();
+      if (tap + 2 == HALO_TAPS) fence_async_proxy();  // the TMA is to overwrite what threads have read
+      wait<2>(acc);
       if (tap == 1) after_the_step_before();
     }
-    fence_async_proxy();
   }
 
   // It leaves out the last SPARE positions.

@@ -1,10 +1,10 @@
 """One launch that readies a transposed convolution's filter for all its phases, in the place of one for each."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from haloconv._backends.cuda.common import cost
-from haloconv._backends.cuda.common.launch import Launch
+from haloconv._backends.cuda.common.launch import Launch, Step
 from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.halo.cost import pack_cycles
 from haloconv._backends.cuda.pack import Packing
@@ -20,8 +20,10 @@ class Regroup:
     launch: Launch
     seconds: float
     packing: ClassVar[None] = None
-    copies: ClassVar[tuple[Any, ...]] = ()
-    join_launch: ClassVar[None] = None
+
+    @property
+    def steps(self) -> list[Step]:
+        return [Step(self.launch, {})]
 
     @property
     def launches(self) -> list[Launch]:
