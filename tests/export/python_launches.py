@@ -27,10 +27,13 @@ class Job(NamedTuple):
         return ADDRESSES["weight"] + self.case.weight_offset * (4 if self.mode == "fp32" else 2)
 
 
-SHARED = Case(1, 512, 40, 40, 512, 3, 3, padding=(1, 1))  # has stream-K on both cards
+SHARED = Case(1, 512, 40, 40, 512, 4, 4, padding=(1, 1))  # is packed, and has stream-K, on both cards
 JOBS = {
     "h100": {
         "stream-K": Job(SHARED, "mixed"),
+        "picked": Job(Case(1, 1280, 16, 16, 1280, 3, 3, padding=(1, 1)), "tf32"),
+        "ragged": Job(Case(2, 128, 9, 7, 64, 3, 3, (2, 2), (1, 1), op="transposed"), "fp16"),
+        "slices": Job(Case(256, 512, 7, 7, 512, 3, 3, padding=(1, 1), op="filter_gradient"), "fp16"),
         "fused": Job(Case(2, 64, 60, 48, 128, 3, 3, padding=(1, 0)), "nhwc", True, True, ("leaky_relu", 0.2)),
         "parts": Job(Case(2, 8, 9, 7, 8, 2, 1, (3, 2), op="transposed", output_padding=(1, 0)), "fp16", bias=True),
         "regrouped": Job(Case(4, 256, 64, 64, 120, 3, 3, (2, 2), (1, 1), op="transposed"), "nhwc"),

@@ -92,6 +92,8 @@ def test_the_jobs_have_every_kind_of_launch(exported, from_python):
     assert names["stream-K"] == ["pack", "halo"] * 2
     if exported[0] == "h100":
         assert {"channels_last", "join_parts"} < set(names["copies and join"])
+        assert names["picked"] == ["halo"] and names["ragged"] == ["pack", "halo"]
+        assert names["slices"].count("join_parts") > 1
         assert names["copied input"] == ["channels_last", "halo"]
         assert len(names["parts"]) > 1 and names["idle taps"][0] == "pack"
         assert names["regrouped"].count("pack") == 2 < len(names["regrouped"]) / 2

@@ -29,7 +29,7 @@ def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
     options = "--card=h100,rtx4090", "--mode=mixed,nhwc", "--epilogue=bias+residual", f"--output={folder}"
     with c_programs.without_nvrtc():
-        assert export("1 512 40 40 512 3 3 1 1 40 40", *options) == 0
+        assert export("1 512 40 40 512 4 4 1 1 39 39", *options) == 0
     return folder / "haloconv.bundle"
 
 

@@ -29,12 +29,12 @@ def picking(runner, case):
 
 
 def each_kind(runner, case):
-    """The cheapest for each depth of a stage, width of a consumer and way to split."""
+    """The cheapest for each depth of a stage, number of consumers and way to split."""
     kinds = {}
     for choice in picking(runner, case):
         assert choice.packing is None
         config = choice.spec.config
-        kinds.setdefault((config.row_bytes, config.shape.consumer_channels, config.stream_k), choice)
+        kinds.setdefault((config.row_bytes, config.shape.consumers, config.stream_k), choice)
     assert kinds
     return list(kinds.values())
 

@@ -18,7 +18,6 @@ L2_SHARE = 0.65  # of the cache, which they may fill
 L2_BYTES_ALONE = 60.0  # a cycle, to one SM
 L2_BYTES_EACH = 30.0  # the same while all of them are loading
 SECTOR_CYCLES = 2.0  # of an SM, for each 32-byte sector that a store touches
-SCATTERED_FACTOR = 2.5  # where a store leaves gaps in its sectors
 
 
 def overlapped(*times: float, sharpness: float = 4) -> float:
@@ -46,13 +45,16 @@ def l2_cycles(nbytes: float, target: Target, blocks: int) -> float:
     return nbytes * max(1 / L2_BYTES_ALONE, busy / L2_BYTES_EACH)
 
 
-def store_cycles(problem: Problem, run: int, held: tuple[int, int], lanes: tuple[int, int]) -> float:
-    """For one output of a register epilogue. A thread holds (channels, pixels), and so many lanes continue each."""
+def store_cycles(problem: Problem, run: int, held: tuple[int, int], lanes: tuple[int, int], gap_factor: float) -> float:
+    """For one output of a register epilogue. A thread holds (channels, pixels), and so many lanes continue each.
+
+    A store that leaves gaps in its sectors takes `gap_factor` times as long.
+    """
     along = 0 if geometry.is_channels_last(problem.output) else 1
     item_bytes = problem.output.item_bytes
     spacing = min(held[along] * item_bytes, 32)
     sectors_a_store = max(spacing * lanes[along] / 32, 1) / lanes[along]
-    return sectors_a_store / run * SECTOR_CYCLES * (SCATTERED_FACTOR if run * item_bytes < spacing else 1)
+    return sectors_a_store / run * SECTOR_CYCLES * (gap_factor if run * item_bytes < spacing else 1)
 
 
 def prologue_instructions(problem: Problem) -> int:

@@ -7,19 +7,20 @@ from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.direct.window import THREADS, Window
 from haloconv._core.problem import Problem, ceil_div
 
-ISSUE_CYCLES = 1.4  # for an instruction
-LOAD_INSTRUCTIONS = 6.37
-SETUP_INSTRUCTIONS = 81.7
-STAGING_INSTRUCTIONS = 63.6  # to bring two bytes of the filter to shared memory
-LINE_CYCLES = 0.492  # for each cache line that a load touches
-STRIDED_FACTOR = 1.1  # more with a stride, where fewer lines are still in the L1 cache
+ISSUE_CYCLES = 1.51  # for an instruction
+LOAD_INSTRUCTIONS = 6.88
+SETUP_INSTRUCTIONS = 11.8
+STAGING_INSTRUCTIONS = 66.3  # to bring two bytes of the filter to shared memory
+LINE_CYCLES = 0.892  # for each cache line that a load touches
+STRIDED_FACTOR = 0.313  # more with a stride, where fewer lines are still in the L1 cache
 OVERLAP_FACTOR = 1.58  # for the rows that two blocks both read
-STEP_LATENCY = 380.0
-ALONE_CYCLES = 2.75  # for an instruction of a warp that waits on nothing but itself
-BLOCK_CYCLES = 2.1  # to start one, which the GPU does one after another
-FIXED_CYCLES = 1080.0
-SHARPNESS = 2.67
-STORE_FACTOR = 1.45
+STEP_LATENCY = 470.0
+ALONE_CYCLES = 2.11  # for an instruction of a warp that waits on nothing but itself
+BLOCK_CYCLES = 2.9  # to start one, which the GPU does one after another
+FIXED_CYCLES = 1230.0
+SHARPNESS = 3.39
+GAP_FACTOR = 2.63
+STORE_FACTOR = 1.68
 
 
 class Rates(NamedTuple):
@@ -61,7 +62,7 @@ def rates(window: Window, target: Target, filter_bytes: int) -> Rates:
         cache=line * max(32 / across * min(apart / 128, max(used / 128, 1)), 1),
         row_ends=line * 16 * (not along_channels),
         storing=STORE_FACTOR
-        * cost.store_cycles(layer, output_run, (config.channels, config.columns), (across, 32 // across)),
+        * cost.store_cycles(layer, output_run, (config.channels, config.columns), (across, 32 // across), GAP_FACTOR),
         # Each tile of channels reads all of its groups' input, in whole sectors.
         passes=max(layer.out_channels / window.block_channels, 32 / used if along_channels and used < apart else 1, 1),
     )

@@ -55,6 +55,7 @@ SETUP_INSTRUCTIONS = 121.0
 STEP_LATENCY = 235.0
 ALONE_CYCLES = 0.75  # for an instruction of a warp that waits on nothing but itself
 SCALAR_STORE_FACTOR = 0.454  # more, and hidden by nothing, for stores of one element
+GAP_FACTOR = 2.5
 STORE_FACTOR = 0.419
 READ_INSTRUCTIONS = 12.4  # as many as issue while shared memory delivers a quad
 L2_FACTOR = 1.14
@@ -109,7 +110,7 @@ class FmaSpec(CudaSpec[FmaConfig]):
         storing = (
             min(config.channels, layer.out_channels)
             * config.pixels
-            * cost.store_cycles(layer, run, (4, 4), (lanes, 32 // lanes))
+            * cost.store_cycles(layer, run, (4, 4), (lanes, 32 // lanes), GAP_FACTOR)
         )
         return (
             config.thread_outputs + reads + gather,

@@ -29,20 +29,20 @@ from haloconv._core.problem import Axis, Operand, Problem, ceil_div, round_up
 _TILES = {(1, 1): 256, (2, 1): 256, (3, 1): 192, (2, 2): 128, (3, 2): 96, (3, 3): 64}
 
 # The cost model's constants: see `common/cost.py`.
-PRODUCT_FACTOR = 0.429  # over the tensor cores' nominal time
-SHARED_FACTOR = 1.26  # over the time of moving 128 bytes a cycle through shared memory
-STEP_CYCLES = 79.6  # the least for a step in which lanes gather
-PIECE_CYCLES = 597.0  # that a warpgroup loses between two pieces
-PORT_BYTES = 45.9  # a cycle, from the L2 cache to one SM
-THREAD_BYTES = 7.0  # the same where threads load
-LINE_CYCLES = 1.21  # that the TMA takes for a line of a box
-STRADDLING_FACTOR = 1.93  # over that, as a halo's lines straddle sectors; twice if the gradient's do too
-STORE_CYCLES = 0.332  # for a sum
-START_CYCLES = 3830.0
-MEMORY_FACTOR = 1.29
-COPY_CYCLES = 1930.0
-COPY_BYTES = 4.45  # a cycle, for one SM
-SHARPNESS = 3.07
+PRODUCT_FACTOR = 0.375  # over the tensor cores' nominal time
+SHARED_FACTOR = 1.21  # over the time of moving 128 bytes a cycle through shared memory
+STEP_CYCLES = 95.7  # the least for a step in which lanes gather
+PIECE_CYCLES = 602.0  # that a warpgroup loses between two pieces
+PORT_BYTES = 47.8  # a cycle, from the L2 cache to one SM
+THREAD_BYTES = 3.87  # the same where threads load
+LINE_CYCLES = 1.28  # that the TMA takes for a line of a box
+STRADDLING_FACTOR = 1.9  # over that, as a halo's lines straddle sectors; twice if the gradient's do too
+STORE_CYCLES = 0.256  # for a sum
+START_CYCLES = 3330.0
+MEMORY_FACTOR = 1.37
+COPY_CYCLES = 2180.0
+COPY_BYTES = 4.92  # a cycle, for one SM
+SHARPNESS = 3.08
 
 
 class PlanarConfig(NamedTuple):

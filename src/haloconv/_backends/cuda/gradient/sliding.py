@@ -21,15 +21,15 @@ from haloconv._core.problem import Problem, ceil_div
 _MOST_SUMS = 98  # of a thread: 7x7 taps for two channels
 
 # The cost model's constants: see `common/cost.py`. The factors are over the direct kernel's estimates.
-ISSUE_FACTOR = 0.938
-LATENCY_FACTOR = 0.558
-CACHE_FACTOR = 0.619
-GRADIENT_FACTOR = 0.86  # for loading the output's gradient, over storing it
-TURN_CYCLES = 217.0  # of latency
-ADDING_CYCLES = 7.61  # for each of a thread's sums, at the end
-FIXED_CYCLES = 2270.0
-MEMORY_FACTOR = 1.07
-SHARPNESS = 2.95
+ISSUE_FACTOR = 0.94
+LATENCY_FACTOR = 0.6
+CACHE_FACTOR = 0.471
+GRADIENT_FACTOR = 0.73  # for loading the output's gradient, over storing it
+TURN_CYCLES = 315.0  # of latency
+ADDING_CYCLES = 10.0  # for each of a thread's sums, at the end
+FIXED_CYCLES = 2150.0
+MEMORY_FACTOR = 1.02
+SHARPNESS = 2.69
 
 
 def _most_inner_taps(layer: Problem) -> int:

@@ -35,26 +35,26 @@ _SPARE_REGISTERS = 32  # beside a consumer's sums
 _PIECE_SIZES_TRIED = {True: 3, False: 1}  # in a wide search, and in a narrow one
 
 # The cost model's constants: see `common/cost.py`.
-PRODUCT_FACTOR = 1.09  # over the tensor cores' nominal time
-SHARED_FACTOR = 0.818  # over the time of moving 128 bytes a cycle through shared memory
-MMA_FACTOR = 1.15  # the same two for `mma.sync`
-MMA_SHARED_FACTOR = 0.671
-FEW_WARPS_FACTOR = 0.447  # more, with only one warp to each scheduler
-PIECE_CYCLES = 46.8  # that a warpgroup loses between two pieces
-NARROWING_SHARE = 0.85  # of a piece's time, that shrinks with its width
-PORT_BYTES = 443.0  # a cycle, from the L2 cache to one SM
-TRANSPOSING_FACTOR = 2.74  # over the halo kernel's estimate for that loader, as are the next two
+PRODUCT_FACTOR = 1.04  # over the tensor cores' nominal time
+SHARED_FACTOR = 0.754  # over the time of moving 128 bytes a cycle through shared memory
+MMA_FACTOR = 1.01  # the same two for `mma.sync`
+MMA_SHARED_FACTOR = 0.866
+FEW_WARPS_FACTOR = 0.243  # more, with only one warp to each scheduler
+PIECE_CYCLES = 43.9  # that a warpgroup loses between two pieces
+NARROWING_SHARE = 0.739  # of a piece's time, that shrinks with its width
+PORT_BYTES = 972.0  # a cycle, from the L2 cache to one SM
+TRANSPOSING_FACTOR = 2.95  # over the halo kernel's estimate for that loader, as are the next two
 ASYNC_FACTOR = 1.8
-REGISTERS_FACTOR = 2.62
-REQUEST_CYCLES = 127.0  # for a stage, whatever its size
-LOAD_LATENCY = 225.0
-STORE_CYCLES = 0.151  # for a sum in float32
-SCATTERED_CYCLES = 3.3  # the same where it goes to the gradient itself, whose taps are adjacent
-START_CYCLES = 3230.0
-L2_FACTOR = 0.45
-MEMORY_FACTOR = 1.14
-SHARPNESS = 1.74
-MEMORY_SHARPNESS = 6.31
+REGISTERS_FACTOR = 2.56
+REQUEST_CYCLES = 141.0  # for a stage, whatever its size
+LOAD_LATENCY = 122.0
+STORE_CYCLES = 0.112  # for a sum in float32
+SCATTERED_CYCLES = 3.35  # the same where it goes to the gradient itself, whose taps are adjacent
+START_CYCLES = 2750.0
+L2_FACTOR = 0.603
+MEMORY_FACTOR = 1.17
+SHARPNESS = 1.55
+MEMORY_SHARPNESS = 4.93
 
 
 def _piece_cycles(stages: Stages) -> float:

@@ -44,9 +44,8 @@ def _wgmma_shapes(access: Access, rows: int) -> Iterator[Shape]:
     step = 8 * 16 // access.layer.input.item_bytes if in_units else 16
     for pixels in range(256, 31, -step):
         for pieces, channel_consumers, consumer_channels in _CONSUMERS:
-            if consumer_channels * pixels << access.splits <= 64 * 256 and (
-                consumer_channels == 64 or not access.splits
-            ):
+            fits = consumer_channels * pixels << access.splits <= 64 * 256
+            if fits and (consumer_channels == 64 or not (access.splits or access.use.picks)):
                 yield Shape(rows, pixels, pieces, channel_consumers, consumer_channels, pixels)
     if not (access.splits or access.use.picks):
         yield from _swapped_shapes(access, rows)
@@ -202,8 +201,13 @@ def _layout(access: Access, tiling: Tiling, loader: str, row_bytes: int, residen
         "gathers": access.gathers,
         "picks": access.use.picks,
     }
+    if access.use.picks and (loader, row_bytes) == (TRANSPOSING, 32):  # its loading threads would spill
+        return None
+    by_threads = (8,) if access.use.picks and loader == REGISTERS else (8, 4)  # as would four warps here
     # Only a whole warpgroup can hand its registers over, which only swapped tiles and picking have a use for.
-    for warps in {TMA: (2, 4)[: 1 + (access.is_swapped(shape) or access.use.picks)], ASYNC: (4, 8)}.get(loader, (8, 4)):
+    for warps in {TMA: (2, 4)[: 1 + (access.is_swapped(shape) or access.use.picks)], ASYNC: (4, 8)}.get(
+        loader, by_threads
+    ):
         for staging in stagings:
             least = Layout(access, HaloConfig(shape, loader, warps, row_bytes, taps, *staging, **fixed))  # type: ignore[arg-type]
             if not _fits_registers(least):

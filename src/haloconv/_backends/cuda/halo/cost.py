@@ -9,72 +9,73 @@ from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, REWRITING, TMA
 from haloconv._backends.cuda.halo.grid import Grid
 from haloconv._backends.cuda.halo.layout import Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling
+from haloconv._core.folding import digits_of
 from haloconv._core.problem import Problem, ceil_div, round_up
 
 # The main loop.
-WGMMA_FACTOR = 1.33  # over the tensor cores' nominal time, as the GPU slows its clock to stay within its power
-MMA_FACTOR = 1.04
-MMA_SHARED_FACTOR = 2.2  # over the time of moving 128 bytes a cycle through shared memory
-FEW_WARPS_FACTOR = 0.146  # more, with only one warp to each scheduler
-MMA_STEP_CYCLES = 181.0  # that a consumer loses between two steps, which another consumer can use
-MMA_DRAIN_CYCLES = 72.6  # of a step, which no other consumer uses
-GATHER_CYCLES = 290.0  # the same where it gathers a step's pixels into registers
-WGMMA_STEP_CYCLES = 200.0  # the least for a step, however short its products
-PICK_CYCLES = 25.0  # the same for a tap, where it picks its rows
-PICK_FACTOR = 1.06  # over the tensor cores' time with rows from shared memory
-SPLIT_CYCLES = 34.4  # of a step, for each accumulator of a thread, where float32 is split
-BUSY_LOADERS_FACTOR = 0.113  # more beside six transposing warps
-PRODUCT_LATENCY = 58.1  # from one wgmma to the next on the same accumulators
+WGMMA_FACTOR = 1.29  # over the tensor cores' nominal time, as the GPU slows its clock to stay within its power
+MMA_FACTOR = 1.09
+MMA_SHARED_FACTOR = 2.12  # over the time of moving 128 bytes a cycle through shared memory
+FEW_WARPS_FACTOR = 0.103  # more, with only one warp to each scheduler
+MMA_STEP_CYCLES = 279.0  # that a consumer loses between two steps, which another consumer can use
+MMA_DRAIN_CYCLES = 61.0  # of a step, which no other consumer uses
+GATHER_CYCLES = 242.0  # the same where it gathers a step's pixels into registers
+WGMMA_STEP_CYCLES = 295.0  # the least for a step, however short its products
+PICK_CYCLES = 99.0  # the least for a tap, where it picks its rows
+SPLIT_CYCLES = 33.2  # of a step, for each accumulator of a thread, where float32 is split
+BUSY_LOADERS_FACTOR = 0.0936  # more beside six transposing warps
+PRODUCT_LATENCY = 50.5  # from one wgmma to the next on the same accumulators
 # Loading.
-LOAD_LATENCY = 420.0
-RING_MISS_FACTOR = 0.93  # more where loads miss the L2 cache
-REQUEST_CYCLES = 39.0  # for a stage, whatever its size
-INPUT_ROW_CYCLES = 1.36  # for a request to the L2 cache, while all SMs are loading
-FILTER_ROW_CYCLES = 0.85
-PICKED_ROW_FACTOR = 1.4  # for 128 bytes of an OIHW filter, whose rows start anywhere in a line
-ZERO_ROW_CYCLES = 2.28  # of the TMA, for a row that lies outside its array
-CUT_ROW_CYCLES = 10.6  # the same where the channels end within it
-RAW_STAGE_CYCLES = 166.0
-RAW_AHEAD_FACTOR = 0.574  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 6.71  # for a load or store of a transposing thread
-PROLOGUE_CYCLES = 35.7
-ROUNDING_CYCLES = 10.3  # to FP8, where there is no prologue
-BATCH_LATENCY = 256.0  # of loads to registers
-RUN_LATENCY = 366.0  # more where they take runs of pixels
-MEMORY_LATENCY = 630.0  # more where they miss the L2 cache
-TASK_CYCLES = 11.9  # more for each load of a thread that is in flight with them
-MANY_TASKS_FACTOR = 0.172  # more for each task, as they crowd the registers
-SPLIT_LOAD_CYCLES = 17.5  # to split a float32
-LINE_CYCLES = 0.908  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 1.0
-ASYNC_CYCLES = 69.2  # for a copy of a thread
-SPARE_SHARE = 0.0387  # of a task's time, if it has nothing to load
+LOAD_LATENCY = 353.0
+RING_MISS_FACTOR = 1.05  # more where loads miss the L2 cache
+REQUEST_CYCLES = 20.2  # for a stage, whatever its size
+INPUT_ROW_CYCLES = 1.42  # for a request to the L2 cache, while all SMs are loading
+FILTER_ROW_CYCLES = 0.813
+PICKED_ROW_FACTOR = 3.19  # for 128 bytes of an OIHW filter, whose rows start anywhere in a line
+ZERO_ROW_CYCLES = 2.8  # of the TMA, for a row that lies outside its array
+CUT_ROW_CYCLES = 11.9  # the same where the channels end within it
+RAW_STAGE_CYCLES = 200.0
+RAW_AHEAD_FACTOR = 0.578  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 6.18  # for a load or store of a transposing thread
+PROLOGUE_CYCLES = 34.3
+ROUNDING_CYCLES = 9.52  # to FP8, where there is no prologue
+BATCH_LATENCY = 263.0  # of loads to registers
+RUN_LATENCY = 320.0  # more where they take runs of pixels
+MEMORY_LATENCY = 595.0  # more where they miss the L2 cache
+TASK_CYCLES = 9.17  # more for each load of a thread that is in flight with them
+MANY_TASKS_FACTOR = 0.188  # more for each task, as they crowd the registers
+SPLIT_LOAD_CYCLES = 16.3  # to split a float32
+LINE_CYCLES = 1.1  # for each cache line that threads' loads touch
+FULL_CACHE_FACTOR = 0.723
+ASYNC_CYCLES = 61.3  # for a copy of a thread
+SPARE_SHARE = 0.573  # of a task's time, if it has nothing to load
 # The epilogue.
-TILE_CYCLES = 120.0
-PASS_CYCLES = 81.0
-STAGING_CYCLES = 2.97  # for an accumulator of a thread
-MOMENT_CYCLES = 13.1  # the same, to gather its moments
-CRAMPED_CYCLES = 20.1  # the same, where stream-K makes a consumer spill registers
-THREAD_STORE_CYCLES = 18.6  # for a store of a thread
-SPILL_CYCLES = 3.26  # for a pixel, where the addresses of those stores do not fit the registers
-STORE_BYTE_CYCLES = 0.0299
-STORE_LINE_CYCLES = 2.8
-CUT_LINE_CYCLES = 2.61  # more where the channels end within it
-PART_SECTOR_CYCLES = 1.59
+TILE_CYCLES = 160.0
+PASS_CYCLES = 99.8
+STAGING_CYCLES = 3.16  # for an accumulator of a thread
+MOMENT_CYCLES = 10.8  # the same, to gather its moments
+CRAMPED_CYCLES = 16.8  # the same, where stream-K makes a consumer spill registers
+THREAD_STORE_CYCLES = 26.4  # for a store of a thread
+SPILL_CYCLES = 3.19  # for a pixel, where the addresses of those stores do not fit the registers
+STORE_BYTE_CYCLES = 0.0326
+STORE_LINE_CYCLES = 2.74
+CUT_LINE_CYCLES = 1.17  # more where the channels end within it
+SHARED_SECTOR_CYCLES = 11.8  # for a pixel of a pass, where threads store channels that end within sectors
+PART_SECTOR_CYCLES = 1.64
 # The launch.
-START_CYCLES = 1010.0
-MAP_CYCLES = 482.0  # more until the TMA has its first input
-BLOCK_CYCLES = 2.72  # to start one
-FILL_SHARE = 0.329  # of a chunk's loading, before the first products
-SERIAL_SHARE = 0.313  # of memory's time for a block's first tile, which nothing overlaps
-STREAM_K_CYCLES = 2050.0  # for a kernel that has it, whether or not it shares tiles
-HAND_ON_CYCLES = 1090.0
-COLLECT_BYTE_CYCLES = 0.0359
-PACK_CYCLES = 3750.0
-PACK_FACTOR = 1.35  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.17
-TILE_SHARPNESS = 2.91
-MEMORY_SHARPNESS = 3.81
+START_CYCLES = 941.0
+MAP_CYCLES = 296.0  # more until the TMA has its first input
+BLOCK_CYCLES = 3.11  # to start one
+FILL_SHARE = 0.519  # of a chunk's loading, before the first products
+SERIAL_SHARE = 0.301  # of memory's time for a block's first tile, which nothing overlaps
+STREAM_K_CYCLES = 2270.0  # for a kernel that has it, whether or not it shares tiles
+HAND_ON_CYCLES = 756.0
+COLLECT_BYTE_CYCLES = 0.0355
+PACK_CYCLES = 3330.0
+PACK_FACTOR = 1.47  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.14
+TILE_SHARPNESS = 2.61
+MEMORY_SHARPNESS = 3.79
 
 
 def _product_cycles(access: Access, shape: Shape) -> tuple[float, float]:
@@ -237,7 +238,7 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     access, config, shape = layout.access, layout.config, layout.config.shape
     depth, steps = access.taps * layout.depth_bytes // 32, layout.steps
     tensor, feeding = _product_cycles(access, shape)
-    tensor *= PICK_FACTOR if config.picks else 1
+    feeding += 16 * shape.consumers * config.picks  # for the banks that two lanes want
     written = (
         layout.halo_bytes
         * {TRANSPOSING: 4, REWRITING: 3 if access.layer.prologue or access.is_fp8 else 1}.get(config.loader, 1)
@@ -248,10 +249,11 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     if access.kernel == "mma" and layout.consumer_threads > 128:  # its warps wait for a stage together
         busy += steps * MMA_DRAIN_CYCLES
     alone = depth * max(
-        tensor / max(layout.consumer_threads // 128, 1), PRODUCT_LATENCY * operands.products(access.planes)
+        tensor / max(layout.consumer_threads // 128, 1),
+        PRODUCT_LATENCY * operands.products(access.planes),
+        PICK_CYCLES * config.picks,
     )
     step = MMA_STEP_CYCLES * (access.kernel == "mma") + GATHER_CYCLES * access.gathers
-    step += PICK_CYCLES * access.taps * config.picks
     alone = max(alone, steps * WGMMA_STEP_CYCLES * (access.kernel == "wgmma"))
     return busy, alone + steps * (step + SPLIT_CYCLES * layout.thread_accumulators * access.splits)
 
@@ -284,8 +286,20 @@ def _store_cycles(layout: Layout) -> float:
         cut_lines = (access.layer.out_channels * output.item_bytes % line > 0) * shape.pixels / layout.channel_tiles
     else:
         alignment = _row_alignment(layout, access.tma_store(shape), access.output_run(shape))
+    first_digit = digits_of(access.layer)[0].base
+    shares = access.channels_last_output and not access.tma_store(shape) and first_digit * output.item_bytes % 32 > 0
+    shared = (
+        shares
+        * shape.pixels
+        * ceil_div(min(shape.channels, access.tiled_filters), min(layout.pass_channels, first_digit))
+    )
     line_cycles = STORE_LINE_CYCLES + PART_SECTOR_CYCLES * (math.gcd(line, alignment) < 32)
-    return cut_lines * CUT_LINE_CYCLES + nbytes * STORE_BYTE_CYCLES + nbytes / line * line_cycles
+    return (
+        shared * SHARED_SECTOR_CYCLES
+        + cut_lines * CUT_LINE_CYCLES
+        + nbytes * STORE_BYTE_CYCLES
+        + nbytes / line * line_cycles
+    )
 
 
 def _waiting_cycles(layout: Layout) -> float:

@@ -15,7 +15,7 @@ _MOST_SPARE_PIXELS = 64  # each 16 are one more main loop to compile
 _FLAG_BYTES = 128  # before each consumer's partial sums
 _RAW_STAGE_BYTES = 16 * 1024
 _SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
-_PICKING_REGISTERS = 22  # for 64 filters: three taps' rows, and the words that they come from
+_PICKING_REGISTERS = 22  # three taps' rows, and the words that they come from
 _WGMMA_REGISTERS = 26  # ptxas wants one wgmma's sums and this many more within the count that a block starts with
 
 
@@ -121,7 +121,7 @@ class Layout:
 
     @property
     def picked_row_bytes(self) -> int:
-        return 32 * self.access.taps + 16
+        return 32 * self.access.taps
 
     @cached
     def filter_bytes(self) -> int:
@@ -213,7 +213,7 @@ class Layout:
     @property
     def consumer_need(self) -> int:
         gathered = self.access.gathers * self.config.shape.consumer_pixels * self.chunk_channels // 128
-        picked = self.config.picks * self.config.shape.consumer_channels // 64 * _PICKING_REGISTERS
+        picked = self.config.picks * _PICKING_REGISTERS
         return self.thread_accumulators * (1 + self.access.splits) + gathered + picked + _SPARE_REGISTERS
 
     @cached

@@ -53,7 +53,7 @@ struct MainLoop {
                             Config::SWAPPED ? Config::PIXEL_MAJOR && !Config::GATHERS : Config::FILTER_MAJOR,
                         TRANSPOSES_COLUMNS = Config::SWAPPED ? Config::FILTER_MAJOR : Config::PIXEL_MAJOR;
 
-  PickedRows<FRAGMENTS> picked;
+  PickedRows picked;
 
   static DEVICE void begin() { wgmma_fence(); }
   static DEVICE void commit() { wgmma_commit(); }
@@ -101,9 +101,7 @@ struct MainLoop {
       if (tap + 1 < HALO_TAPS) picked.load(filter, tap + 1);  // or each product would wait for the one before
       picked.pick(tap);
       begin();
-#pragma unroll
-      for (int i = 0; i < FRAGMENTS; i++)
-        wgmma_from_registers<Operand>(acc[i], picked.of_tap[tap][i], positions, add || tap);
+      wgmma_from_registers<Operand>(acc[0], picked.of_tap[tap], positions, add || tap);
       commit();
       if (tap + 2 == HALO_TAPS) fence_async_proxy();  // the TMA is to overwrite what threads have read
       wait<2>(acc);

@@ -9,23 +9,24 @@ from haloconv._core.problem import Problem, ceil_div
 if TYPE_CHECKING:
     from haloconv._backends.cuda.warp import WarpSpec
 
-LOAD_INSTRUCTIONS = 4.95
-WINDOW_INSTRUCTIONS = 1.42  # more for a load from a padded window
-TERM_INSTRUCTIONS = 8.72  # to take a term's number apart
-SPLIT_INSTRUCTIONS = 4.39  # to split a float32
-PRODUCT_INSTRUCTIONS = 5.45  # as many as issue while the tensor cores work on one
-ROW_INSTRUCTIONS = 8.22  # for a sum that changes lanes in shared memory
-SETUP_INSTRUCTIONS = 164.0
-LINE_CYCLES = 0.432  # for each cache line that a load touches
-LOAD_LATENCY = 526.0
-ALONE_CYCLES = 1.43  # for an instruction of a warp that waits on nothing but itself
-JOIN_CYCLES = 14.2  # to add a fragment of another warp
-STORE_FACTOR = 0.504
-L2_FACTOR = 0.541
-SCALAR_STORE_FACTOR = 0.364  # more for stores of one element
-SPREAD_CYCLES = 708.0  # more, to start and end a block on every SM
-LOW_OCCUPANCY_WARPS = 1.71  # with so few resident, the cache is busy only half of the time
-FIXED_CYCLES = 280.0
+LOAD_INSTRUCTIONS = 6.01
+WINDOW_INSTRUCTIONS = 1.17  # more for a load from a padded window
+TERM_INSTRUCTIONS = 6.68  # to take a term's number apart
+SPLIT_INSTRUCTIONS = 4.6  # to split a float32
+PRODUCT_INSTRUCTIONS = 5.1  # as many as issue while the tensor cores work on one
+ROW_INSTRUCTIONS = 8.44  # for a sum that changes lanes in shared memory
+SETUP_INSTRUCTIONS = 175.0
+LINE_CYCLES = 0.466  # for each cache line that a load touches
+LOAD_LATENCY = 503.0
+ALONE_CYCLES = 1.42  # for an instruction of a warp that waits on nothing but itself
+JOIN_CYCLES = 17.6  # to add a fragment of another warp
+GAP_FACTOR = 3.92
+STORE_FACTOR = 0.401
+L2_FACTOR = 0.464
+SCALAR_STORE_FACTOR = 0.183  # more for stores of one element
+SPREAD_CYCLES = 688.0  # more, to start and end a block on every SM
+LOW_OCCUPANCY_WARPS = 1.72  # with so few resident, the cache is busy only half of the time
+FIXED_CYCLES = 135.0
 
 
 class Rates(NamedTuple):
@@ -72,7 +73,7 @@ def rates(spec: "WarpSpec") -> Rates:
     run, held, lanes = spec.output_run, (2 * config.fragments, 2 * spec.pixel_group), (8, 4)
     if spec.stores_rows:
         held, lanes = (1, 1), (1, min(pixels, 32))
-    storing = min(channels, layer.out_channels) * pixels * cost.store_cycles(layer, run, held, lanes)
+    storing = min(channels, layer.out_channels) * pixels * cost.store_cycles(layer, run, held, lanes, GAP_FACTOR)
     multiplications = channels * pixels * products(operand_type(layer)[1]) * 8 / spec.unit_terms
     return Rates(
         step_instructions=_step_instructions(spec),
