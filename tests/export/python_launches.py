@@ -36,7 +36,7 @@ JOBS = {
         "slices": Job(Case(256, 512, 7, 7, 512, 3, 3, padding=(1, 1), op="filter_gradient"), "fp16"),
         "fused": Job(Case(2, 64, 60, 48, 128, 3, 3, padding=(1, 0)), "nhwc", True, True, ("leaky_relu", 0.2)),
         "parts": Job(Case(2, 8, 9, 7, 8, 2, 1, (3, 2), op="transposed", output_padding=(1, 0)), "fp16", bias=True),
-        "regrouped": Job(Case(4, 256, 64, 64, 120, 3, 3, (2, 2), (1, 1), op="transposed"), "nhwc"),
+        "regrouped": Job(Case(4, 256, 64, 64, 7, 3, 3, (2, 2), (1, 1), op="transposed"), "nhwc"),
         "idle taps": Job(Case(1, 64, 32, 32, 64, 3, 3, padding=(1, 1, 1), d=1, t=3), "bf16"),
         "copies and join": Job(Case(32, 512, 7, 7, 512, 3, 3, padding=(1, 1), op="filter_gradient"), "fp16"),
         "copied input": Job(Case(32, 2048, 7, 7, 512, 1, 1), "fp16", bias=True),

@@ -21,6 +21,7 @@ CASES = {
 PLANES = replace(BOXES, batch=3, input=FIRST, weight=LAST)
 FLAT = {
     "planes": PLANES,
+    "picked_rows": replace(PLANES, weight=FIRST, channels=256, filters=64, sizes=(7, 9)),
     "pointwise_tf32": replace(PLANES, mode="tf32", taps=(1, 1), padding=0, bias=FIRST, residual=FIRST),
     "strided_channels_last": replace(BOXES, stride=2, sizes=(19, 25), residual="output"),
     "3d": replace(PLANES, channels=16, sizes=(3, 5, 7), taps=(2, 3, 3), input_activation="relu"),

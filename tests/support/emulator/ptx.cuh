@@ -251,8 +251,8 @@ DEVICE void wgmma(float (&d)[SIZE], u64 a, u64 b, int add) {
   static_assert(SIZE % 4 == 0 && SIZE <= 128 && !(SAME<T, TF32> && (TRANSPOSE_A || TRANSPOSE_B)));
   emulator::wgmma(emulator::element<T>(), TRANSPOSE_A, TRANSPOSE_B, 2 * SIZE - SPARE, d, a, b, add);
 }
-template <class T, int SIZE>
+template <class T, int SPARE = 0, int SIZE>
 DEVICE void wgmma_from_registers(float (&d)[SIZE], const Bits<16>& a, u64 b, int add = 1) {
-  emulator::wgmma(emulator::element<T>(), false, false, 2 * SIZE, d, 0, b, add, a.word);
+  emulator::wgmma(emulator::element<T>(), false, false, 2 * SIZE - SPARE, d, 0, b, add, a.word);
 }
 #endif

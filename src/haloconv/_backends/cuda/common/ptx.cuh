@@ -414,9 +414,8 @@ DEVICE void wgmma(float (&d)[SIZE], u64 descriptor, u64 b, int add) {
 }
 
 // The same where each warp holds its 16 rows of `a` as for `mma`. They must stay until the product ends.
-template <class T, int SIZE>
+template <class T, int SPARE = 0, int SIZE>
 DEVICE void wgmma_from_registers(float (&d)[SIZE], Bits<16> a, u64 b, int add = 1) {
-  constexpr int SPARE = 0;
   u64 descriptor = 0;  // only to keep the operands' numbers
 #define WGMMA(types, transposes)                                                                            \
   WGMMA_SHAPES(WGMMA_OF, types, FROM_REGISTERS, transposes, "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), \

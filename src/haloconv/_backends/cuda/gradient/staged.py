@@ -35,26 +35,26 @@ _SPARE_REGISTERS = 32  # beside a consumer's sums
 _PIECE_SIZES_TRIED = {True: 3, False: 1}  # in a wide search, and in a narrow one
 
 # The cost model's constants: see `common/cost.py`.
-PRODUCT_FACTOR = 1.04  # over the tensor cores' nominal time
-SHARED_FACTOR = 0.754  # over the time of moving 128 bytes a cycle through shared memory
-MMA_FACTOR = 1.01  # the same two for `mma.sync`
-MMA_SHARED_FACTOR = 0.866
-FEW_WARPS_FACTOR = 0.243  # more, with only one warp to each scheduler
-PIECE_CYCLES = 43.9  # that a warpgroup loses between two pieces
-NARROWING_SHARE = 0.739  # of a piece's time, that shrinks with its width
-PORT_BYTES = 972.0  # a cycle, from the L2 cache to one SM
-TRANSPOSING_FACTOR = 2.95  # over the halo kernel's estimate for that loader, as are the next two
-ASYNC_FACTOR = 1.8
-REGISTERS_FACTOR = 2.56
-REQUEST_CYCLES = 141.0  # for a stage, whatever its size
-LOAD_LATENCY = 122.0
+PRODUCT_FACTOR = 1.05  # over the tensor cores' nominal time
+SHARED_FACTOR = 0.751  # over the time of moving 128 bytes a cycle through shared memory
+MMA_FACTOR = 1.03  # the same two for `mma.sync`
+MMA_SHARED_FACTOR = 0.863
+FEW_WARPS_FACTOR = 0.202  # more, with only one warp to each scheduler
+PIECE_CYCLES = 42.8  # that a warpgroup loses between two pieces
+NARROWING_SHARE = 0.736  # of a piece's time, that shrinks with its width
+PORT_BYTES = 1360.0  # a cycle, from the L2 cache to one SM
+TRANSPOSING_FACTOR = 2.92  # over the halo kernel's estimate for that loader, as are the next two
+ASYNC_FACTOR = 1.81
+REGISTERS_FACTOR = 2.59
+REQUEST_CYCLES = 143.0  # for a stage, whatever its size
+LOAD_LATENCY = 94.2
 STORE_CYCLES = 0.112  # for a sum in float32
-SCATTERED_CYCLES = 3.35  # the same where it goes to the gradient itself, whose taps are adjacent
-START_CYCLES = 2750.0
-L2_FACTOR = 0.603
+SCATTERED_CYCLES = 3.36  # the same where it goes to the gradient itself, whose taps are adjacent
+START_CYCLES = 2800.0
+L2_FACTOR = 0.605
 MEMORY_FACTOR = 1.17
 SHARPNESS = 1.55
-MEMORY_SHARPNESS = 4.93
+MEMORY_SHARPNESS = 4.74
 
 
 def _piece_cycles(stages: Stages) -> float:

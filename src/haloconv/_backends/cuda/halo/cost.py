@@ -12,70 +12,72 @@ from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling
 from haloconv._core.folding import digits_of
 from haloconv._core.problem import Problem, ceil_div, round_up
 
+_LEAST_CACHE_BYTES = 28 * 1024
+
 # The main loop.
 WGMMA_FACTOR = 1.29  # over the tensor cores' nominal time, as the GPU slows its clock to stay within its power
-MMA_FACTOR = 1.09
-MMA_SHARED_FACTOR = 2.12  # over the time of moving 128 bytes a cycle through shared memory
-FEW_WARPS_FACTOR = 0.103  # more, with only one warp to each scheduler
-MMA_STEP_CYCLES = 279.0  # that a consumer loses between two steps, which another consumer can use
-MMA_DRAIN_CYCLES = 61.0  # of a step, which no other consumer uses
-GATHER_CYCLES = 242.0  # the same where it gathers a step's pixels into registers
-WGMMA_STEP_CYCLES = 295.0  # the least for a step, however short its products
-PICK_CYCLES = 99.0  # the least for a tap, where it picks its rows
-SPLIT_CYCLES = 33.2  # of a step, for each accumulator of a thread, where float32 is split
-BUSY_LOADERS_FACTOR = 0.0936  # more beside six transposing warps
-PRODUCT_LATENCY = 50.5  # from one wgmma to the next on the same accumulators
+MMA_FACTOR = 1.11
+MMA_SHARED_FACTOR = 2.08  # over the time of moving 128 bytes a cycle through shared memory
+FEW_WARPS_FACTOR = 0.0852  # more, with only one warp to each scheduler
+MMA_STEP_CYCLES = 285.0  # that a consumer loses between two steps, which another consumer can use
+MMA_DRAIN_CYCLES = 59.3  # of a step, which no other consumer uses
+GATHER_CYCLES = 243.0  # the same where it gathers a step's pixels into registers
+WGMMA_STEP_CYCLES = 297.0  # the least for a step, however short its products
+PICK_CYCLES = 98.7  # the least for a tap, where it picks its rows
+SPLIT_CYCLES = 33.3  # of a step, for each accumulator of a thread, where float32 is split
+BUSY_LOADERS_FACTOR = 0.0954  # more beside six transposing warps
+PRODUCT_LATENCY = 49.9  # from one wgmma to the next on the same accumulators
 # Loading.
-LOAD_LATENCY = 353.0
-RING_MISS_FACTOR = 1.05  # more where loads miss the L2 cache
-REQUEST_CYCLES = 20.2  # for a stage, whatever its size
+LOAD_LATENCY = 348.0
+RING_MISS_FACTOR = 1.09  # more where loads miss the L2 cache
+REQUEST_CYCLES = 15.6  # for a stage, whatever its size
 INPUT_ROW_CYCLES = 1.42  # for a request to the L2 cache, while all SMs are loading
-FILTER_ROW_CYCLES = 0.813
-PICKED_ROW_FACTOR = 3.19  # for 128 bytes of an OIHW filter, whose rows start anywhere in a line
-ZERO_ROW_CYCLES = 2.8  # of the TMA, for a row that lies outside its array
+FILTER_ROW_CYCLES = 0.82
+PICKED_ROW_FACTOR = 3.17  # for 128 bytes of an OIHW filter, whose rows start anywhere in a line
+ZERO_ROW_CYCLES = 2.82  # of the TMA, for a row that lies outside its array
 CUT_ROW_CYCLES = 11.9  # the same where the channels end within it
-RAW_STAGE_CYCLES = 200.0
-RAW_AHEAD_FACTOR = 0.578  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 6.18  # for a load or store of a transposing thread
-PROLOGUE_CYCLES = 34.3
-ROUNDING_CYCLES = 9.52  # to FP8, where there is no prologue
-BATCH_LATENCY = 263.0  # of loads to registers
-RUN_LATENCY = 320.0  # more where they take runs of pixels
-MEMORY_LATENCY = 595.0  # more where they miss the L2 cache
-TASK_CYCLES = 9.17  # more for each load of a thread that is in flight with them
-MANY_TASKS_FACTOR = 0.188  # more for each task, as they crowd the registers
-SPLIT_LOAD_CYCLES = 16.3  # to split a float32
-LINE_CYCLES = 1.1  # for each cache line that threads' loads touch
-FULL_CACHE_FACTOR = 0.723
-ASYNC_CYCLES = 61.3  # for a copy of a thread
-SPARE_SHARE = 0.573  # of a task's time, if it has nothing to load
+RAW_STAGE_CYCLES = 207.0
+RAW_AHEAD_FACTOR = 0.592  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 6.15  # for a load or store of a transposing thread
+PROLOGUE_CYCLES = 34.2
+ROUNDING_CYCLES = 9.46  # to FP8, where there is no prologue
+BATCH_LATENCY = 291.0  # of loads to registers
+RUN_LATENCY = 314.0  # more where they take runs of pixels
+MEMORY_LATENCY = 556.0  # more where they miss the L2 cache
+TASK_CYCLES = 9.09  # more for each load of a thread that is in flight with them
+MANY_TASKS_FACTOR = 0.189  # more for each task, as they crowd the registers
+SPLIT_LOAD_CYCLES = 15.7  # to split a float32
+LINE_CYCLES = 0.894  # for each cache line that threads' loads touch
+CACHE_ROOM_FACTOR = 0.96  # over the room that those lines take in the L1 cache
+ASYNC_CYCLES = 64.5  # for a copy of a thread
+SPARE_SHARE = 0.572  # of a task's time, if it has nothing to load
 # The epilogue.
-TILE_CYCLES = 160.0
-PASS_CYCLES = 99.8
-STAGING_CYCLES = 3.16  # for an accumulator of a thread
-MOMENT_CYCLES = 10.8  # the same, to gather its moments
-CRAMPED_CYCLES = 16.8  # the same, where stream-K makes a consumer spill registers
-THREAD_STORE_CYCLES = 26.4  # for a store of a thread
-SPILL_CYCLES = 3.19  # for a pixel, where the addresses of those stores do not fit the registers
-STORE_BYTE_CYCLES = 0.0326
+TILE_CYCLES = 165.0
+PASS_CYCLES = 97.9
+STAGING_CYCLES = 3.07  # for an accumulator of a thread
+MOMENT_CYCLES = 10.4  # the same, to gather its moments
+CRAMPED_CYCLES = 16.3  # the same, where stream-K makes a consumer spill registers
+THREAD_STORE_CYCLES = 26.1  # for a store of a thread
+SPILL_CYCLES = 3.1  # for a pixel, where the addresses of those stores do not fit the registers
+STORE_BYTE_CYCLES = 0.033
 STORE_LINE_CYCLES = 2.74
-CUT_LINE_CYCLES = 1.17  # more where the channels end within it
-SHARED_SECTOR_CYCLES = 11.8  # for a pixel of a pass, where threads store channels that end within sectors
-PART_SECTOR_CYCLES = 1.64
+CUT_LINE_CYCLES = 1.18  # more where the channels end within it
+SHARED_SECTOR_CYCLES = 11.9  # for a pixel of a pass, where threads store channels that end within sectors
+PART_SECTOR_CYCLES = 1.65
 # The launch.
-START_CYCLES = 941.0
-MAP_CYCLES = 296.0  # more until the TMA has its first input
-BLOCK_CYCLES = 3.11  # to start one
-FILL_SHARE = 0.519  # of a chunk's loading, before the first products
-SERIAL_SHARE = 0.301  # of memory's time for a block's first tile, which nothing overlaps
-STREAM_K_CYCLES = 2270.0  # for a kernel that has it, whether or not it shares tiles
-HAND_ON_CYCLES = 756.0
-COLLECT_BYTE_CYCLES = 0.0355
+START_CYCLES = 946.0
+MAP_CYCLES = 294.0  # more until the TMA has its first input
+BLOCK_CYCLES = 3.12  # to start one
+FILL_SHARE = 0.53  # of a chunk's loading, before the first products
+SERIAL_SHARE = 0.297  # of memory's time for a block's first tile, which nothing overlaps
+STREAM_K_CYCLES = 2330.0  # for a kernel that has it, whether or not it shares tiles
+HAND_ON_CYCLES = 699.0
+COLLECT_BYTE_CYCLES = 0.0357
 PACK_CYCLES = 3330.0
-PACK_FACTOR = 1.47  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.14
-TILE_SHARPNESS = 2.61
-MEMORY_SHARPNESS = 3.79
+PACK_FACTOR = 1.48  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.15
+TILE_SHARPNESS = 2.57
+MEMORY_SHARPNESS = 3.83
 
 
 def _product_cycles(access: Access, shape: Shape) -> tuple[float, float]:
@@ -178,6 +180,13 @@ def _lines(layout: Layout) -> float:
     return pieces * min(layout.chunk_channels, access.layer.in_channels) * tiling.lines * (row_bytes / 128 + 1)
 
 
+def _round_trips(layout: Layout) -> float:
+    """For one chunk. Loads in flight need registers, and room in the L1 cache, which is what shared memory leaves."""
+    resident = layout.config.resident
+    room = _LEAST_CACHE_BYTES + max(layout.access.target.shared_bytes - resident * layout.shared_bytes, 0)
+    return cost.overlapped(layout.batches, CACHE_ROOM_FACTOR * resident * _lines(layout) * 128 / room, sharpness=2)
+
+
 def thread_cycles(layout: Layout) -> float:
     """What the loading threads spend on one chunk's halo, if it is in the L2 cache."""
     access, config, run = layout.access, layout.config, layout.pixel_run
@@ -199,10 +208,8 @@ def thread_cycles(layout: Layout) -> float:
     lines = _lines(layout)
     if config.loader == ASYNC:
         return layout.tasks * ASYNC_CYCLES + lines * LINE_CYCLES
-    # Loads in flight need room in the L1 cache, which is what shared memory leaves.
-    lines *= 1 + FULL_CACHE_FACTOR * (config.resident * layout.shared_bytes > 0.85 * access.target.shared_bytes)
     working = layout.tasks * splitting * (1 + config.producer_warps / 4)
-    latency = layout.batches * (BATCH_LATENCY + RUN_LATENCY * (run > 1))
+    latency = _round_trips(layout) * (BATCH_LATENCY + RUN_LATENCY * (run > 1))
     latency += TASK_CYCLES * layout.task_loads * layout.tasks * (1 + MANY_TASKS_FACTOR * layout.tasks)
     return latency + working + lines * LINE_CYCLES
 
@@ -233,6 +240,13 @@ def _is_cramped(layout: Layout) -> bool:
     )
 
 
+def _least_cycles(layout: Layout) -> float:
+    """Of a consumer for one chunk, however narrow its products."""
+    access = layout.access
+    each = PICK_CYCLES if layout.config.picks else PRODUCT_LATENCY * operands.products(access.planes)
+    return max(access.taps * layout.depth_bytes // 32 * each, layout.steps * WGMMA_STEP_CYCLES * access.has_tma)
+
+
 def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     """For one chunk: what takes a share of the SM, and what one consumer needs if it has it alone."""
     access, config, shape = layout.access, layout.config, layout.config.shape
@@ -248,13 +262,8 @@ def _consumer_cycles(layout: Layout) -> tuple[float, float]:
     busy *= 1 + BUSY_LOADERS_FACTOR * (config.producer_warps == 8 and config.loader == TRANSPOSING)
     if access.kernel == "mma" and layout.consumer_threads > 128:  # its warps wait for a stage together
         busy += steps * MMA_DRAIN_CYCLES
-    alone = depth * max(
-        tensor / max(layout.consumer_threads // 128, 1),
-        PRODUCT_LATENCY * operands.products(access.planes),
-        PICK_CYCLES * config.picks,
-    )
+    alone = max(depth * tensor / max(layout.consumer_threads // 128, 1), _least_cycles(layout))
     step = MMA_STEP_CYCLES * (access.kernel == "mma") + GATHER_CYCLES * access.gathers
-    alone = max(alone, steps * WGMMA_STEP_CYCLES * (access.kernel == "wgmma"))
     return busy, alone + steps * (step + SPLIT_CYCLES * layout.thread_accumulators * access.splits)
 
 
@@ -329,7 +338,7 @@ def rates(layout: Layout) -> Rates:
         layout.steps * REQUEST_CYCLES,
         *_zero_fill_cycles(layout),
         thread_cycles(layout),
-        layout.batches * MEMORY_LATENCY if config.loader == REGISTERS else 0,
+        _round_trips(layout) * MEMORY_LATENCY if config.loader == REGISTERS else 0,
         _waiting_cycles(layout),
         *_consumer_cycles(layout),
         _epilogue_cycles(layout),
@@ -372,7 +381,7 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
         rate = rate._replace(**{name: getattr(rate, name) * share for name in by_taps})
     if spare := min(grid.spare_columns, layout.most_spare_pixels):
         kept = 1 - spare / config.shape.piece_pixels
-        alone = max(rate.alone * kept, min(rate.alone, layout.access.taps * layout.depth_bytes / 32 * PRODUCT_LATENCY))
+        alone = max(rate.alone * kept, _least_cycles(layout))
         rate = rate._replace(busy=rate.busy * kept, alone=alone)
     memory, cached = cost.memory(problem, target)
     sharing = ceil_div(grid.blocks, target.sms)

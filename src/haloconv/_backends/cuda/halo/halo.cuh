@@ -111,7 +111,8 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Tile&
       filters.wait_until_full();
       const u32 filter = filters.stage() + my_filter, halo = halos.stage() + my_halo;
       if constexpr (Config::PICKS) {
-        loop.multiply_picked(acc, params.tiling, filter, halo + u32(tap) / HALO_TAPS * 32, !is_first, release);
+        loop.template multiply_picked<SPARE>(acc, params.tiling, filter, halo + u32(tap) / HALO_TAPS * 32, !is_first,
+                                             release);
         if (consumer.thread % 32 == 0) barrier_arrive(filters.empty());
       } else {
         step<SPARE>(acc, params.tiling, filter, halo, tap, is_first);

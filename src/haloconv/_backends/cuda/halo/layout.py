@@ -101,11 +101,14 @@ class Layout:
 
     @cached
     def most_spare_pixels(self) -> int:
-        """That a flat piece may lack. Picking leaves ptxas too few registers for several main loops."""
+        """That a flat piece may lack."""
         access, shape = self.access, self.config.shape
-        is_plain = not (access.pixel_major or access.is_swapped(shape) or access.splits or self.config.picks)
+        is_plain = not (access.pixel_major or access.is_swapped(shape) or access.splits)
         suits = access.kernel == "wgmma" and shape.piece_rows == FLAT and is_plain
-        return suits * min(shape.piece_pixels - 32, _MOST_SPARE_PIXELS)
+        most = _MOST_SPARE_PIXELS
+        if self.config.picks:  # its loops are long, and several wide ones spill
+            most = most // 2 * (shape.piece_pixels <= (128 if shape.consumers == 1 else 96))
+        return suits * min(shape.piece_pixels - 32, most)
 
     # ---- Shared memory. Stages start at multiples of 1024 bytes, the period of the widest swizzle.
 

@@ -90,7 +90,7 @@ struct MainLoop {
   }
 
   // A whole step. Two taps' products run while lanes pick the next, and the filter's stage is read when it returns.
-  template <class Then>
+  template <int SPARE, class Then>
   DEVICE void multiply_picked(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, bool add,
                               Then after_the_step_before) {
     picked.load(filter, 0);
@@ -101,7 +101,7 @@ struct MainLoop {
       if (tap + 1 < HALO_TAPS) picked.load(filter, tap + 1);  // or each product would wait for the one before
       picked.pick(tap);
       begin();
-      wgmma_from_registers<Operand>(acc[0], picked.of_tap[tap], positions, add || tap);
+      wgmma_from_registers<Operand, SPARE>(acc[0], picked.of_tap[tap], positions, add || tap);
       commit();
       if (tap + 2 == HALO_TAPS) fence_async_proxy();  // the TMA is to overwrite what threads have read
       wait<2>(acc);
