@@ -47,7 +47,7 @@ DEVICE void produce_halos(const Params& params, int thread) {
 }
 
 // Whether a step is still reading its stages when it returns. It has finished when the next one returns.
-constexpr bool STEPS_OVERLAP = MainLoop::ASYNCHRONOUS && Config::PLANES == 1;
+constexpr bool STEPS_OVERLAP = Config::WGMMA && Config::PLANES == 1;
 
 // A wgmma reads for a whole warp, so one lane can give a stage back. Otherwise each lane vouches for its own reads.
 constexpr int RELEASING_LANES = Config::WGMMA ? 1 : 32;
@@ -58,7 +58,7 @@ DEVICE void step(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, 
   MainLoop::begin();
   if constexpr (Config::PLANES == 1) {
     MainLoop::multiply<SPARE>(acc, tiling, filter, halo, tap, !is_first);
-    if constexpr (!Config::GATHERS) MainLoop::commit(), MainLoop::wait<1>(acc);
+    MainLoop::commit(), MainLoop::wait<1>(acc);
   } else {
     // Tensor cores truncate their sums. So they make only short ones, which the FMA units add up with rounding.
     Accumulators part;
@@ -114,12 +114,16 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Tile&
         loop.template multiply_picked<SPARE>(acc, params.tiling, filter, halo + u32(tap) / HALO_TAPS * 32, !is_first,
                                              release);
         if (consumer.thread % 32 == 0) barrier_arrive(filters.empty());
+      } else if constexpr (Config::GATHERS) {
+        loop.multiply_gathered(acc, filter, halo, !is_first, release);
+        if (consumer.thread % 32 == 0) barrier_arrive(halos.empty());
+        used_filter = filters.empty();
       } else {
         step<SPARE>(acc, params.tiling, filter, halo, tap, is_first);
         if constexpr (STEPS_OVERLAP) release();
         used_filter = filters.empty();
       }
-      if (tap + Config::STAGE_TAPS == CHUNK_TAPS) used_halo = halos.empty();
+      if (!Config::GATHERS && tap + Config::STAGE_TAPS == CHUNK_TAPS) used_halo = halos.empty();
       if constexpr (!STEPS_OVERLAP) release();
       filters.advance();
     }

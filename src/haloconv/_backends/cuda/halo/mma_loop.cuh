@@ -51,7 +51,6 @@ struct FilterLoader {
 };
 
 struct MainLoop {
-  static constexpr bool ASYNCHRONOUS = false;
   static constexpr int FRAGMENTS = Config::CONSUMER_CHANNELS / 16;
   // After this many octets the swizzle repeats, so that further addresses are constant offsets.
   static constexpr int PERIOD = OCTET_SLOTS % 4 == 0 ? 2 : OCTET_SLOTS % 2 == 0 ? 4 : 8;

@@ -47,13 +47,14 @@ struct FilterLoader {
 
 struct MainLoop {
   static constexpr int FRAGMENTS = sizeof(Accumulators) / sizeof(float[WGMMA_COLUMNS / 2]);
-  static constexpr bool ASYNCHRONOUS = !Config::GATHERS;  // the products may outlast their step
+  static constexpr int DEPTHS = DEPTH_BYTES / 32;
 
   static constexpr bool TRANSPOSES_ROWS =
                             Config::SWAPPED ? Config::PIXEL_MAJOR && !Config::GATHERS : Config::FILTER_MAJOR,
                         TRANSPOSES_COLUMNS = Config::SWAPPED ? Config::FILTER_MAJOR : Config::PIXEL_MAJOR;
 
   PickedRows picked;
+  Bits<16> gathered[DEPTHS][FRAGMENTS];  // which products still read when their step returns
 
   static DEVICE void begin() { wgmma_fence(); }
   static DEVICE void commit() { wgmma_commit(); }
@@ -65,31 +66,39 @@ struct MainLoop {
       pin_register(acc[i % FRAGMENTS][i / FRAGMENTS]);
   }
 
-  static DEVICE void multiply_gathered(Accumulators& acc, u32 filter, u32 halo) {
-    constexpr int STEPS = DEPTH_BYTES / 32;
+  DEVICE void gather(u32 halo, int depth) {
     const int thread = thread_index() % 128;
-    Bits<16> rows[STEPS][FRAGMENTS];
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const u32 byte = pixel_major_byte(position_of_row(thread, 0), 4 * half + thread % 4);
+    for (int n = 0; n < 2 * FRAGMENTS; n++) {
+      const u32 byte = pixel_major_byte(position_of_row(thread, 0), n % 2 * 4 + thread % 4);
       const u32 first = halo + swizzle<SLAB_LINE_BYTES>(byte);
-#pragma unroll
-      for (int n = 0; n < STEPS * FRAGMENTS; n++) {
-        const Bits<8> pair = load_shared<8>(first + pixel_major_byte(n % FRAGMENTS * 64, n / FRAGMENTS * 8));
-        u32* words = rows[n / FRAGMENTS][n % FRAGMENTS].word + 2 * half;
-        words[0] = pair.word[0], words[1] = pair.word[1];
-      }
+      const Bits<8> pair = load_shared<8>(first + pixel_major_byte(n / 2 * 64, 8 * depth));
+      u32* words = gathered[depth][n / 2].word + n % 2 * 2;
+      words[0] = pair.word[0], words[1] = pair.word[1];
     }
-    fence_async_proxy();  // the TMA is to overwrite what threads have read
-    wgmma_fence();
-#pragma unroll
-    for (int n = 0; n < STEPS * FRAGMENTS; n++)
-      wgmma_from_registers<TF32>(acc[n % FRAGMENTS], rows[n / FRAGMENTS][n % FRAGMENTS],
-                                 descriptor<DEPTH_BYTES>(filter + n / FRAGMENTS * 32, 8 * DEPTH_BYTES));
-    commit(), wait<0>(acc);  // as the products read those registers
   }
 
-  // A whole step. Two taps' products run while lanes pick the next, and the filter's stage is read when it returns.
+  // These two are a whole step. Some products run while lanes load the rows of later ones, and the stage with the rows
+  // has been read when they return.
+  template <class Then>
+  DEVICE void multiply_gathered(Accumulators& acc, u32 filter, u32 halo, bool add, Then after_the_step_before) {
+    constexpr int PENDING = greater(DEPTHS - 2, 0);
+    gather(halo, 0);
+#pragma unroll
+    for (int depth = 0; depth < DEPTHS; depth++) {
+      if (depth + 1 < DEPTHS) gather(halo, depth + 1);
+      begin();
+#pragma unroll
+      for (int i = 0; i < FRAGMENTS; i++)
+        wgmma_from_registers<TF32>(acc[i], gathered[depth][i],
+                                   descriptor<DEPTH_BYTES>(filter + 32 * depth, 8 * DEPTH_BYTES), add || depth);
+      commit();
+      if (depth == PENDING) fence_async_proxy();  // the TMA is to overwrite what threads have read
+      if (PENDING > 0 || depth + 1 == DEPTHS) wait<PENDING>(acc);
+      if (depth == PENDING / 2) after_the_step_before();
+    }
+  }
+
   template <int SPARE, class Then>
   DEVICE void multiply_picked(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, bool add,
                               Then after_the_step_before) {
@@ -103,7 +112,7 @@ struct MainLoop {
       begin();
       wgmma_from_registers<Operand, SPARE>(acc[0], picked.of_tap[tap], positions, add || tap);
       commit();
-      if (tap + 2 == HALO_TAPS) fence_async_proxy();  // the TMA is to overwrite what threads have read
+      if (tap + 2 == HALO_TAPS) fence_async_proxy();
       wait<2>(acc);
       if (tap == 1) after_the_step_before();
     }
@@ -112,7 +121,6 @@ struct MainLoop {
   // It leaves out the last SPARE positions.
   template <int SPARE = 0>
   static DEVICE void multiply(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, int first_tap, bool add) {
-    if constexpr (Config::GATHERS) return multiply_gathered(acc, filter, halo);
 #pragma unroll
     for (int tap = 0; tap < Config::STAGE_TAPS; tap++) {
       const u32 pixels = halo + slot_of_tap(tiling, first_tap + tap) * Config::ROW_BYTES;
