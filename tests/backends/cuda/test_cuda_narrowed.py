@@ -30,7 +30,7 @@ FLAT = {
 
 def flat(runner, case):
     """The cheapest for each number of pieces and of spare positions."""
-    choices = [choice for choice in runner.choices(case, "wgmma") if choice.spec.layout.most_spare_pixels]
+    choices = [choice for choice in runner.choices(case, "wgmma") if not choice.spec.config.shape.piece_rows]
     kinds = {(choice.spec.config.shape.pieces, choice.grid.spare_columns): choice for choice in choices[::-1]}
     assert any(spare for _, spare in kinds)
     return [choice for (_, spare), choice in sorted(kinds.items()) if spare]
@@ -54,7 +54,7 @@ def narrowed(runner, case):
     """The cheapest for each number of pieces, height of a box and way round."""
     kinds = {}
     for choice in runner.choices(case, "wgmma"):
-        if choice.grid.spare_columns and not choice.spec.layout.most_spare_pixels:
+        if choice.grid.spare_columns and choice.spec.config.shape.piece_rows:
             shape = choice.spec.config.shape
             kinds.setdefault((shape.pieces, shape.rows, choice.spec.layout.access.is_swapped(shape)), choice)
     assert kinds
@@ -73,6 +73,43 @@ def test_on_a_gpu(name):
     runner = hopper(Gpu(sms=7))
     for choice in narrowed(runner, CASES[name]):
         runner.check(CASES[name], choice)
+
+
+ONE_TAP = {
+    "rows": replace(ROWS, batch=1, filters=64, bias=FIRST, activation="relu"),
+    "residual": replace(ROWS, batch=1, filters=128, mode="fp16", residual=LAST),
+    "tf32": replace(ROWS, batch=1, filters=64, mode="tf32"),
+}
+
+
+def check_each_width(runner, case, widths, *data):
+    """One kernel of 176 positions, on images that leave each of the blocks so many."""
+    widest = replace(case, sizes=(runner.target.sms, 176))
+    spec = next(
+        choice.spec
+        for choice in runner.choices(widest, "wgmma")
+        if (choice.spec.config.shape.pixels, choice.spec.config.shape.channels) == (176, case.filters)
+        and choice.spec.layout.most_spare_pixels == 96
+        and choice.spec.config.resident == 1
+    )
+    for width in widths:
+        sized = replace(case, sizes=(runner.target.sms, width))
+        choice = spec.bind(runner.choices(sized, "wgmma")[0].given)
+        assert choice.grid.spare_columns == 176 - width
+        runner.check(sized, choice, *data)
+
+
+@pytest.mark.parametrize("name", ONE_TAP)
+def test_narrowed_products_of_boxes_on_the_emulator(name):
+    check_each_width(Emulator(sms=2), ONE_TAP[name], (41, 81, 160, 161), ["integers"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ONE_TAP)
+def test_narrowed_products_of_boxes_on_a_gpu(name):
+    check_each_width(
+        hopper(Gpu(sms=2)), ONE_TAP[name], (41, 80, 81, 96, 97, 112, 113, 128, 129, 144, 145, 160, 161, 176)
+    )
 
 
 @pytest.mark.parametrize("sms", [5, 31, 132])

@@ -379,10 +379,11 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
             ("filter_requests", "stages", "waiting", "busy", "alone"),
         )
         rate = rate._replace(**{name: getattr(rate, name) * share for name in by_taps})
-    if spare := min(grid.spare_columns, layout.most_spare_pixels):
+    if spare := min(config.shape.rows * grid.spare_columns // 16 * 16, layout.most_spare_pixels):
         kept = 1 - spare / config.shape.piece_pixels
         alone = max(rate.alone * kept, _least_cycles(layout))
-        rate = rate._replace(busy=rate.busy * kept, alone=alone)
+        unstaged = spare / 2 * STAGING_CYCLES * (config.shape.piece_rows != FLAT and layout.tiling.item_bytes == 2)
+        rate = rate._replace(busy=rate.busy * kept, alone=alone, epilogue=rate.epilogue - unstaged)
     memory, cached = cost.memory(problem, target)
     sharing = ceil_div(grid.blocks, target.sms)
     filled = 1 - grid.spare_slots / layout.tiling.phase_slots - grid.spare_columns / layout.tiling.halo[1]

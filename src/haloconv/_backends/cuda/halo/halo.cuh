@@ -131,11 +131,11 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Tile&
   if constexpr (STEPS_OVERLAP) MainLoop::wait<0>(acc), release();
 }
 
-// A wgmma's width is part of its code, so there is a main loop for each 16 positions that a FLAT piece may lack.
+// A wgmma's width is part of its code, so there is a main loop for each 16 positions that a piece may lack.
 template <int SPARE = 0, class... Arguments>
 DEVICE void multiply_narrowed(const Params& params, Arguments&&... arguments) {
   if constexpr (SPARE < Config::MOST_SPARE_PIXELS) {
-    if (spare_columns(params.tiling) > SPARE) return multiply_narrowed<SPARE + 16>(params, arguments...);
+    if (spare_positions(params.tiling) >= SPARE + 16) return multiply_narrowed<SPARE + 16>(params, arguments...);
   }
   multiply<SPARE>(params, arguments...);
 }

@@ -11,7 +11,7 @@ from haloconv._core.problem import ceil_div, round_up
 
 BARRIER_BYTES = 16  # a stage's two
 MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
-_MOST_SPARE_PIXELS = 64  # each 16 are one more main loop to compile
+_MOST_SPARE_PIXELS, _MOST_SPARE_OF_BOX = 64, 96  # each 16 are one more main loop to compile
 _FLAG_BYTES = 128  # before each consumer's partial sums
 _RAW_STAGE_BYTES = 16 * 1024
 _SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
@@ -101,14 +101,16 @@ class Layout:
 
     @cached
     def most_spare_pixels(self) -> int:
-        """That a flat piece may lack."""
+        """That the products may leave out. A flat piece lacks no more."""
         access, shape = self.access, self.config.shape
-        is_plain = not (access.pixel_major or access.is_swapped(shape) or access.splits)
-        suits = access.kernel == "wgmma" and shape.piece_rows == FLAT and is_plain
+        if access.kernel != "wgmma" or access.pixel_major or access.is_swapped(shape) or access.splits:
+            return 0
+        if shape.piece_rows != FLAT:  # only where the loops are short
+            return (access.taps == 1 and self.narrows) * min(max(shape.piece_pixels - 48, 0), _MOST_SPARE_OF_BOX)
         most = _MOST_SPARE_PIXELS
         if self.config.picks:  # its loops are long, and several wide ones spill
             most = most // 2 * (shape.piece_pixels <= (128 if shape.consumers == 1 else 96))
-        return suits * min(shape.piece_pixels - 32, most)
+        return min(shape.piece_pixels - 32, most)
 
     # ---- Shared memory. Stages start at multiples of 1024 bytes, the period of the widest swizzle.
 

@@ -62,7 +62,7 @@ struct StagedEpilogue {
 
   DEVICE void request_residual(const Pass& pass, u32 barrier) const {
     if constexpr (Config::MOMENTS) fence_async_proxy();  // they are read from the buffer after the fence in `send`
-    const int pixels = Config::PASS_PIXELS - Config::PIECE_ROWS * spare_columns(params.tiling);
+    const int pixels = Config::PASS_PIXELS - spare_positions(params.tiling);
     barrier_arrive_expecting(barrier, PASS_BYTES / Config::PASS_PIXELS * pixels);
 #pragma unroll
     for (int i = 0; i < SLABS; i++) tensor_load(pass.slab(i), params.residual_map, pass.corner(params, i), barrier);
@@ -144,6 +144,9 @@ struct StagedEpilogue {
       Bits<16> ahead = residual_matrices<true>(row);
 #pragma unroll
       for (int octet = 0; octet < Config::PASS_PIXELS / 8; octet += 2, row += APART) {
+        if (!Config::FLAT && 8 * octet >= Config::PASS_PIXELS - Config::MOST_SPARE_PIXELS &&
+            8 * octet >= Config::PASS_PIXELS - spare_positions(params.tiling))
+          break;
         const Bits<16> held = ahead;
         if (octet + 2 < Config::PASS_PIXELS / 8) ahead = residual_matrices<true>(row + APART);
         stage_matrices<true>(

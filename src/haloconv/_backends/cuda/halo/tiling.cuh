@@ -16,8 +16,8 @@
 // A stride deals the pixels out to phases, by their coordinates modulo the stride. Each phase is such a halo.
 //
 // Where the TMA moves whole boxes both ways, or threads move FLAT pieces, a kernel NARROWS: a size may leave a piece's
-// last columns spare, so that its tiles spread over more blocks, which each load less. A box's spare columns
-// are multiplied all the same, and give junk.
+// last columns spare, so that its tiles spread over more blocks, which each load less. The products leave out up to
+// MOST_SPARE_PIXELS of those positions, 16 at a time. The others give junk.
 //
 // With SUBPIXEL the problem is a 3x3 filter on an upsampled image, restated as four 2x2 filters on the small one. They
 // are the filter's groups; each has its own parity, by which its windows shift and its outputs interleave.
@@ -51,6 +51,7 @@ struct Tiling {
 };
 
 DEVICE int spare_columns(const Tiling& t) { return Config::NARROWS ? t.spare_columns : 0; }
+DEVICE int spare_positions(const Tiling& t) { return Config::PIECE_ROWS * spare_columns(t); }
 
 #ifdef TWO_HALOS  // `gradient/filter_gradient.cu` has loaders for two arrays, and shows each its own part of the
                   // parameter
