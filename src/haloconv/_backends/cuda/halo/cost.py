@@ -15,77 +15,77 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 _LEAST_CACHE_BYTES = 28 * 1024
 
 # The main loop.
-WGMMA_FACTOR = 1.29  # over the tensor cores' nominal time, as the GPU slows its clock to stay within its power
+WGMMA_FACTOR = 1.28  # over the tensor cores' nominal time, as the GPU slows its clock to stay within its power
 MMA_FACTOR = 1.11
-MMA_SHARED_FACTOR = 2.08  # over the time of moving 128 bytes a cycle through shared memory
-FEW_WARPS_FACTOR = 0.0852  # more, with only one warp to each scheduler
-MMA_STEP_CYCLES = 285.0  # that a consumer loses between two steps, which another consumer can use
-MMA_DRAIN_CYCLES = 59.3  # of a step, which no other consumer uses
-GATHER_CYCLES = 243.0  # the same where it gathers a step's pixels into registers
-WGMMA_STEP_CYCLES = 297.0  # the least for a step, however short its products
-PICK_CYCLES = 98.7  # the least for a tap, where it picks its rows
-SPLIT_CYCLES = 33.3  # of a step, for each accumulator of a thread, where float32 is split
-BUSY_LOADERS_FACTOR = 0.0954  # more beside six transposing warps
-PRODUCT_LATENCY = 49.9  # from one wgmma to the next on the same accumulators
+MMA_SHARED_FACTOR = 2.07  # over the time of moving 128 bytes a cycle through shared memory
+FEW_WARPS_FACTOR = 0.0717  # more, with only one warp to each scheduler
+MMA_STEP_CYCLES = 305.0  # that a consumer loses between two steps, which another consumer can use
+MMA_DRAIN_CYCLES = 57.6  # of a step, which no other consumer uses
+GATHER_CYCLES = 220.0  # that a consumer loses in a step, where it gathers its pixels into registers
+WGMMA_STEP_CYCLES = 298.0  # the least for a step, however short its products
+PICK_CYCLES = 100.0  # the least for a tap, where it picks its rows
+SPLIT_CYCLES = 33.4  # of a step, for each accumulator of a thread, where float32 is split
+BUSY_LOADERS_FACTOR = 0.0943  # more beside six transposing warps
+PRODUCT_LATENCY = 49.4  # from one wgmma to the next on the same accumulators
 # Loading.
-LOAD_LATENCY = 348.0
-RING_MISS_FACTOR = 1.09  # more where loads miss the L2 cache
-REQUEST_CYCLES = 15.6  # for a stage, whatever its size
-INPUT_ROW_CYCLES = 1.42  # for a request to the L2 cache, while all SMs are loading
-FILTER_ROW_CYCLES = 0.82
-PICKED_ROW_FACTOR = 3.17  # for 128 bytes of an OIHW filter, whose rows start anywhere in a line
-ZERO_ROW_CYCLES = 2.82  # of the TMA, for a row that lies outside its array
-CUT_ROW_CYCLES = 11.9  # the same where the channels end within it
-RAW_STAGE_CYCLES = 207.0
-RAW_AHEAD_FACTOR = 0.592  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 6.15  # for a load or store of a transposing thread
-PROLOGUE_CYCLES = 34.2
-ROUNDING_CYCLES = 9.46  # to FP8, where there is no prologue
-BATCH_LATENCY = 291.0  # of loads to registers
-RUN_LATENCY = 314.0  # more where they take runs of pixels
-MEMORY_LATENCY = 556.0  # more where they miss the L2 cache
-TASK_CYCLES = 9.09  # more for each load of a thread that is in flight with them
-MANY_TASKS_FACTOR = 0.189  # more for each task, as they crowd the registers
-SPLIT_LOAD_CYCLES = 15.7  # to split a float32
-LINE_CYCLES = 0.894  # for each cache line that threads' loads touch
-CACHE_ROOM_FACTOR = 0.96  # over the room that those lines take in the L1 cache
-ASYNC_CYCLES = 64.5  # for a copy of a thread
-SPARE_SHARE = 0.572  # of a task's time, if it has nothing to load
+LOAD_LATENCY = 326.0
+RING_MISS_FACTOR = 1.18  # more where loads miss the L2 cache
+REQUEST_CYCLES = 13.2  # for a stage, whatever its size
+INPUT_ROW_CYCLES = 1.39  # for a request to the L2 cache, while all SMs are loading
+FILTER_ROW_CYCLES = 0.792
+PICKED_ROW_FACTOR = 3.28  # for 128 bytes of an OIHW filter, whose rows start anywhere in a line
+ZERO_ROW_CYCLES = 2.73  # of the TMA, for a row that lies outside its array
+CUT_ROW_CYCLES = 11.7  # the same where the channels end within it
+RAW_STAGE_CYCLES = 205.0
+RAW_AHEAD_FACTOR = 0.595  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 6.03  # for a load or store of a transposing thread
+PROLOGUE_CYCLES = 34.1
+ROUNDING_CYCLES = 9.35  # to FP8, where there is no prologue
+BATCH_LATENCY = 292.0  # of loads to registers
+RUN_LATENCY = 311.0  # more where they take runs of pixels
+MEMORY_LATENCY = 558.0  # more where they miss the L2 cache
+TASK_CYCLES = 8.58  # more for each load of a thread that is in flight with them
+MANY_TASKS_FACTOR = 0.201  # more for each task, as they crowd the registers
+SPLIT_LOAD_CYCLES = 15.5  # to split a float32
+LINE_CYCLES = 0.884  # for each cache line that threads' loads touch
+CACHE_ROOM_FACTOR = 0.942  # over the room that those lines take in the L1 cache
+ASYNC_CYCLES = 62.5  # for a copy of a thread
+SPARE_SHARE = 0.518  # of a task's time, if it has nothing to load
 # The epilogue.
-TILE_CYCLES = 165.0
-PASS_CYCLES = 97.9
-STAGING_CYCLES = 3.07  # for an accumulator of a thread
-MOMENT_CYCLES = 10.4  # the same, to gather its moments
+TILE_CYCLES = 186.0
+PASS_CYCLES = 94.7
+STAGING_CYCLES = 2.72  # for an accumulator of a thread
+MOMENT_CYCLES = 10.2  # the same, to gather its moments
 CRAMPED_CYCLES = 16.3  # the same, where stream-K makes a consumer spill registers
-THREAD_STORE_CYCLES = 26.1  # for a store of a thread
-SPILL_CYCLES = 3.1  # for a pixel, where the addresses of those stores do not fit the registers
-STORE_BYTE_CYCLES = 0.033
+THREAD_STORE_CYCLES = 25.6  # for a store of a thread
+SPILL_CYCLES = 3.09  # for a pixel, where the addresses of those stores do not fit the registers
+STORE_BYTE_CYCLES = 0.0333
 STORE_LINE_CYCLES = 2.74
-CUT_LINE_CYCLES = 1.18  # more where the channels end within it
+CUT_LINE_CYCLES = 1.3  # more where the channels end within it
 SHARED_SECTOR_CYCLES = 11.9  # for a pixel of a pass, where threads store channels that end within sectors
-PART_SECTOR_CYCLES = 1.65
+PART_SECTOR_CYCLES = 1.8
 # The launch.
-START_CYCLES = 946.0
-MAP_CYCLES = 294.0  # more until the TMA has its first input
-BLOCK_CYCLES = 3.12  # to start one
-FILL_SHARE = 0.53  # of a chunk's loading, before the first products
-SERIAL_SHARE = 0.297  # of memory's time for a block's first tile, which nothing overlaps
-STREAM_K_CYCLES = 2330.0  # for a kernel that has it, whether or not it shares tiles
-HAND_ON_CYCLES = 699.0
-COLLECT_BYTE_CYCLES = 0.0357
-PACK_CYCLES = 3330.0
-PACK_FACTOR = 1.48  # over the time of reading and writing the filter in device memory
-LOAD_SHARPNESS = 1.15
-TILE_SHARPNESS = 2.57
-MEMORY_SHARPNESS = 3.83
+START_CYCLES = 994.0
+MAP_CYCLES = 330.0  # more until the TMA has its first input
+BLOCK_CYCLES = 2.81  # to start one
+FILL_SHARE = 0.518  # of a chunk's loading, before the first products
+SERIAL_SHARE = 0.289  # of memory's time for a block's first tile, which nothing overlaps
+STREAM_K_CYCLES = 2470.0  # for a kernel that has it, whether or not it shares tiles
+HAND_ON_CYCLES = 717.0
+COLLECT_BYTE_CYCLES = 0.0355
+PACK_CYCLES = 3360.0
+PACK_FACTOR = 1.47  # over the time of reading and writing the filter in device memory
+LOAD_SHARPNESS = 1.12
+TILE_SHARPNESS = 2.55
+MEMORY_SHARPNESS = 3.71
 
 
-def _product_cycles(access: Access, shape: Shape) -> tuple[float, float]:
+def _product_cycles(access: Access, shape: Shape, kept: float = 1) -> tuple[float, float]:
     """For one tap and 32 bytes of channels: the time of the tensor cores, and that of feeding them."""
     products, rates = operands.products(access.planes), access.target.rates
-    multiplications = products * shape.channels * shape.pixels * 16
+    multiplications = products * shape.channels * shape.pixels * kept * 16
     if access.kernel == "wgmma":
-        reads = shape.channels * shape.pixels / 64 * (32 + 2048 / access.wgmma_columns(shape))
+        reads = shape.channels * shape.pixels / 64 * (32 * kept + 2048 / access.wgmma_columns(shape))
         return multiplications / rates.wgmma_rate * WGMMA_FACTOR, products * reads / 128
     reads = shape.consumers * 32 * (shape.consumer_channels + shape.consumer_pixels)
     tensor = multiplications / rates.mma_rate * (MMA_FACTOR + FEW_WARPS_FACTOR * (shape.consumers < 8))
@@ -247,14 +247,16 @@ def _least_cycles(layout: Layout) -> float:
     return max(access.taps * layout.depth_bytes // 32 * each, layout.steps * WGMMA_STEP_CYCLES * access.has_tma)
 
 
-def _consumer_cycles(layout: Layout) -> tuple[float, float]:
-    """For one chunk: what takes a share of the SM, and what one consumer needs if it has it alone."""
+def _consumer_cycles(layout: Layout, kept: float = 1) -> tuple[float, float]:
+    """For one chunk, of whose positions that share is multiplied: what takes a share of the SM, and what one consumer
+    needs if it has it alone."""
     access, config, shape = layout.access, layout.config, layout.config.shape
     depth, steps = access.taps * layout.depth_bytes // 32, layout.steps
-    tensor, feeding = _product_cycles(access, shape)
+    tensor, feeding = _product_cycles(access, shape, kept)
     feeding += 16 * shape.consumers * config.picks  # for the banks that two lanes want
     written = (
         layout.halo_bytes
+        * kept
         * {TRANSPOSING: 4, REWRITING: 3 if access.layer.prologue or access.is_fp8 else 1}.get(config.loader, 1)
         + steps * layout.filter_bytes
     )
@@ -372,6 +374,10 @@ def _segment_cycles(rate: Rates, chunks: float, loading: float, storing: float, 
 def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
     target, config, waves = layout.access.target, layout.config, ceil_div(grid.tiles - grid.shared_tiles, grid.blocks)
     chunks: float = layout.chunks
+    if spare := min(config.shape.rows * grid.spare_columns // 16 * 16, layout.most_spare_pixels):
+        busy, alone = _consumer_cycles(layout, 1 - spare / config.shape.piece_pixels)
+        unstaged = spare / 2 * STAGING_CYCLES * (config.shape.piece_rows != FLAT and layout.tiling.item_bytes == 2)
+        rate = rate._replace(busy=busy, alone=alone, epilogue=rate.epilogue - unstaged)
     if layout.access.is_ragged:
         chunks *= _present_share(problem, (-3,), waves)
         share, by_taps = (
@@ -379,11 +385,6 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
             ("filter_requests", "stages", "waiting", "busy", "alone"),
         )
         rate = rate._replace(**{name: getattr(rate, name) * share for name in by_taps})
-    if spare := min(config.shape.rows * grid.spare_columns // 16 * 16, layout.most_spare_pixels):
-        kept = 1 - spare / config.shape.piece_pixels
-        alone = max(rate.alone * kept, _least_cycles(layout))
-        unstaged = spare / 2 * STAGING_CYCLES * (config.shape.piece_rows != FLAT and layout.tiling.item_bytes == 2)
-        rate = rate._replace(busy=rate.busy * kept, alone=alone, epilogue=rate.epilogue - unstaged)
     memory, cached = cost.memory(problem, target)
     sharing = ceil_div(grid.blocks, target.sms)
     filled = 1 - grid.spare_slots / layout.tiling.phase_slots - grid.spare_columns / layout.tiling.halo[1]

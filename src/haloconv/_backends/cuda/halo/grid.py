@@ -3,12 +3,11 @@
 import math
 from typing import NamedTuple
 
-from haloconv._backends.cuda.halo.layout import Layout
+from haloconv._backends.cuda.halo.layout import LEAST_BOX_PIXELS, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, planes_of
 from haloconv._core.problem import Problem, ceil_div, round_up
 
 _MOST_HELPERS = 4  # of one tile, as its last block reads their accumulators one after another
-_LEAST_NARROWED_PIXELS = 40  # with fewer, blocks lose more by queueing for the same filters than they save
 
 
 def _blocks(layout: Layout, tiles: int) -> int:
@@ -48,7 +47,7 @@ class Grid(NamedTuple):
             pieces = ceil_div(positions, width)
         else:
             width = ceil_div(planes.width, most_pieces // (planes.images * self.rows))
-            width = max(width, ceil_div(_LEAST_NARROWED_PIXELS, shape.rows))
+            width = max(width, ceil_div(LEAST_BOX_PIXELS, shape.rows))
             pieces = planes.images * self.rows * (columns := ceil_div(planes.width, width))
         if width >= shape.columns:
             return None

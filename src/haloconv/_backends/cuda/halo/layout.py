@@ -11,7 +11,8 @@ from haloconv._core.problem import ceil_div, round_up
 
 BARRIER_BYTES = 16  # a stage's two
 MOST_TASKS = 24  # a loading thread keeps an offset for each in a register
-_MOST_SPARE_PIXELS, _MOST_SPARE_OF_BOX = 64, 96  # each 16 are one more main loop to compile
+LEAST_BOX_PIXELS = 40  # narrowed to fewer, blocks lose more by queueing for the same filters than they save
+_MOST_SPARE_PIXELS = 64  # each 16 are one more main loop to compile
 _FLAG_BYTES = 128  # before each consumer's partial sums
 _RAW_STAGE_BYTES = 16 * 1024
 _SPARE_REGISTERS = 38  # for addresses and loop state, beside a thread's data
@@ -103,14 +104,18 @@ class Layout:
     def most_spare_pixels(self) -> int:
         """That the products may leave out. A flat piece lacks no more."""
         access, shape = self.access, self.config.shape
-        if access.kernel != "wgmma" or access.pixel_major or access.is_swapped(shape) or access.splits:
+        is_flat, is_plain = (
+            shape.piece_rows == FLAT,
+            not (access.pixel_major or access.is_swapped(shape) or access.splits),
+        )
+        if not (access.kernel == "wgmma" and is_plain and (is_flat or self.narrows)):
             return 0
-        if shape.piece_rows != FLAT:  # only where the loops are short
-            return (access.taps == 1 and self.narrows) * min(max(shape.piece_pixels - 48, 0), _MOST_SPARE_OF_BOX)
         most = _MOST_SPARE_PIXELS
         if self.config.picks:  # its loops are long, and several wide ones spill
             most = most // 2 * (shape.piece_pixels <= (128 if shape.consumers == 1 else 96))
-        return min(shape.piece_pixels - 32, most)
+        elif access.taps == 1 and not is_flat:  # and these are short
+            most += most // 2
+        return min(max(shape.piece_pixels - (32 if is_flat else round_up(LEAST_BOX_PIXELS, 16)), 0), most)
 
     # ---- Shared memory. Stages start at multiples of 1024 bytes, the period of the widest swizzle.
 

@@ -9,24 +9,24 @@ from haloconv._core.problem import Problem, ceil_div
 if TYPE_CHECKING:
     from haloconv._backends.cuda.warp import WarpSpec
 
-LOAD_INSTRUCTIONS = 6.01
-WINDOW_INSTRUCTIONS = 1.17  # more for a load from a padded window
-TERM_INSTRUCTIONS = 6.68  # to take a term's number apart
-SPLIT_INSTRUCTIONS = 4.6  # to split a float32
-PRODUCT_INSTRUCTIONS = 5.1  # as many as issue while the tensor cores work on one
-ROW_INSTRUCTIONS = 8.44  # for a sum that changes lanes in shared memory
-SETUP_INSTRUCTIONS = 175.0
-LINE_CYCLES = 0.466  # for each cache line that a load touches
-LOAD_LATENCY = 503.0
-ALONE_CYCLES = 1.42  # for an instruction of a warp that waits on nothing but itself
-JOIN_CYCLES = 17.6  # to add a fragment of another warp
-GAP_FACTOR = 3.92
-STORE_FACTOR = 0.401
-L2_FACTOR = 0.464
-SCALAR_STORE_FACTOR = 0.183  # more for stores of one element
-SPREAD_CYCLES = 688.0  # more, to start and end a block on every SM
-LOW_OCCUPANCY_WARPS = 1.72  # with so few resident, the cache is busy only half of the time
-FIXED_CYCLES = 135.0
+LOAD_INSTRUCTIONS = 6.15
+WINDOW_INSTRUCTIONS = 1.05  # more for a load from a padded window
+TERM_INSTRUCTIONS = 7.06  # to take a term's number apart
+SPLIT_INSTRUCTIONS = 4.57  # to split a float32
+PRODUCT_INSTRUCTIONS = 5.28  # as many as issue while the tensor cores work on one
+ROW_INSTRUCTIONS = 8.64  # for a sum that changes lanes in shared memory
+SETUP_INSTRUCTIONS = 169.0
+LINE_CYCLES = 0.47  # for each cache line that a load touches
+LOAD_LATENCY = 509.0
+ALONE_CYCLES = 1.4  # for an instruction of a warp that waits on nothing but itself
+JOIN_CYCLES = 17.7  # to add a fragment of another warp
+GAP_FACTOR = 4.08
+STORE_FACTOR = 0.396
+L2_FACTOR = 0.455
+SCALAR_STORE_FACTOR = 0.168  # more for stores of one element
+SPREAD_CYCLES = 712.0  # more, to start and end a block on every SM
+LOW_OCCUPANCY_WARPS = 1.57  # with so few resident, the cache is busy only half of the time
+FIXED_CYCLES = 128.0
 
 
 class Rates(NamedTuple):
