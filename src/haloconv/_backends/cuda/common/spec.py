@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from haloconv._backends import MOST_WORKSPACE
 from haloconv._backends.cuda.common import cost, params
 from haloconv._backends.cuda.common.alignment import Alignment, alignment_of
 from haloconv._backends.cuda.common.launch import Copy, Launch, Step
@@ -12,6 +13,8 @@ from haloconv._backends.cuda.common.target import Target
 from haloconv._backends.cuda.pack import Packing
 from haloconv._core.caches import cached
 from haloconv._core.problem import Problem
+
+_WORKSPACE_PRICE = 0.04  # the share of its time that a choice must save to be worth all the workspace
 
 Tile = TypeVar("Tile")
 Spec = TypeVar("Spec", bound="CudaSpec[Any]")
@@ -110,9 +113,10 @@ class CudaChoice(ABC, Generic[Spec]):
 
     @cached
     def seconds(self) -> float:
+        seconds = self.estimate() * (1 + _WORKSPACE_PRICE * self.workspace_bytes / MOST_WORKSPACE)
         if self.problem.wants_moments and not self.spec.gathers_moments:
-            return self.estimate() + cost.moments_seconds(self.problem, self.spec.target)
-        return self.estimate()
+            return seconds + cost.moments_seconds(self.problem, self.spec.target)
+        return seconds
 
     @property
     def is_large(self) -> bool:

@@ -15,69 +15,71 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 _LEAST_CACHE_BYTES = 28 * 1024
 
 # The main loop.
-WGMMA_FACTOR = 1.28  # over the tensor cores' nominal time, as the GPU slows its clock to stay within its power
-MMA_FACTOR = 1.11
-MMA_SHARED_FACTOR = 2.07  # over the time of moving 128 bytes a cycle through shared memory
-FEW_WARPS_FACTOR = 0.0717  # more, with only one warp to each scheduler
-MMA_STEP_CYCLES = 305.0  # that a consumer loses between two steps, which another consumer can use
-MMA_DRAIN_CYCLES = 57.6  # of a step, which no other consumer uses
-GATHER_CYCLES = 220.0  # that a consumer loses in a step, where it gathers its pixels into registers
-WGMMA_STEP_CYCLES = 298.0  # the least for a step, however short its products
-PICK_CYCLES = 100.0  # the least for a tap, where it picks its rows
-SPLIT_CYCLES = 33.4  # of a step, for each accumulator of a thread, where float32 is split
-BUSY_LOADERS_FACTOR = 0.0943  # more beside six transposing warps
-PRODUCT_LATENCY = 49.4  # from one wgmma to the next on the same accumulators
+WGMMA_FACTOR = 1.29  # over the tensor cores' nominal time, as the GPU slows its clock to stay within its power
+IDLE_SHARE = 0.242  # of the time of SMs without a tile, which the others gain in power and bandwidth
+MMA_FACTOR = 1.12
+MMA_SHARED_FACTOR = 2.09  # over the time of moving 128 bytes a cycle through shared memory
+FEW_WARPS_FACTOR = 0.0543  # more, with only one warp to each scheduler
+MMA_STEP_CYCLES = 309.0  # that a consumer loses between two steps, which another consumer can use
+MMA_DRAIN_CYCLES = 53.0  # of a step, which no other consumer uses
+GATHER_CYCLES = 203.0  # that a consumer loses in a step, where it gathers its pixels into registers
+WGMMA_STEP_CYCLES = 305.0  # the least for a step, however short its products
+PICK_CYCLES = 101.0  # the least for a tap, where it picks its rows
+SPLIT_CYCLES = 33.1  # of a step, for each accumulator of a thread, where float32 is split
+BUSY_LOADERS_FACTOR = 0.0854  # more beside six transposing warps
+PRODUCT_LATENCY = 48.6  # from one wgmma to the next on the same accumulators
+PRODUCT_CYCLES = 39.5  # the same on other accumulators
 # Loading.
-LOAD_LATENCY = 326.0
-RING_MISS_FACTOR = 1.18  # more where loads miss the L2 cache
-REQUEST_CYCLES = 13.2  # for a stage, whatever its size
-INPUT_ROW_CYCLES = 1.39  # for a request to the L2 cache, while all SMs are loading
-FILTER_ROW_CYCLES = 0.792
-PICKED_ROW_FACTOR = 3.28  # for 128 bytes of an OIHW filter, whose rows start anywhere in a line
-ZERO_ROW_CYCLES = 2.73  # of the TMA, for a row that lies outside its array
+LOAD_LATENCY = 332.0
+RING_MISS_FACTOR = 1.08  # more where loads miss the L2 cache
+REQUEST_CYCLES = 9.57  # for a stage, whatever its size
+INPUT_ROW_CYCLES = 1.42  # for a request to the L2 cache, while all SMs are loading
+FILTER_ROW_CYCLES = 0.783
+PICKED_ROW_FACTOR = 3.25  # for 128 bytes of an OIHW filter, whose rows start anywhere in a line
+ZERO_ROW_CYCLES = 2.66  # of the TMA, for a row that lies outside its array
 CUT_ROW_CYCLES = 11.7  # the same where the channels end within it
-RAW_STAGE_CYCLES = 205.0
-RAW_AHEAD_FACTOR = 0.595  # of the raw ring, which is in flight
-TRANSPOSE_CYCLES = 6.03  # for a load or store of a transposing thread
-PROLOGUE_CYCLES = 34.1
-ROUNDING_CYCLES = 9.35  # to FP8, where there is no prologue
-BATCH_LATENCY = 292.0  # of loads to registers
+RAW_STAGE_CYCLES = 195.0
+RAW_AHEAD_FACTOR = 0.57  # of the raw ring, which is in flight
+TRANSPOSE_CYCLES = 6.02  # for a load or store of a transposing thread
+PROLOGUE_CYCLES = 34.3
+ROUNDING_CYCLES = 9.16  # to FP8, where there is no prologue
+BATCH_LATENCY = 303.0  # of loads to registers
 RUN_LATENCY = 311.0  # more where they take runs of pixels
 MEMORY_LATENCY = 558.0  # more where they miss the L2 cache
-TASK_CYCLES = 8.58  # more for each load of a thread that is in flight with them
-MANY_TASKS_FACTOR = 0.201  # more for each task, as they crowd the registers
-SPLIT_LOAD_CYCLES = 15.5  # to split a float32
-LINE_CYCLES = 0.884  # for each cache line that threads' loads touch
-CACHE_ROOM_FACTOR = 0.942  # over the room that those lines take in the L1 cache
-ASYNC_CYCLES = 62.5  # for a copy of a thread
-SPARE_SHARE = 0.518  # of a task's time, if it has nothing to load
+TASK_CYCLES = 8.74  # more for each load of a thread that is in flight with them
+MANY_TASKS_FACTOR = 0.199  # more for each task, as they crowd the registers
+SPLIT_LOAD_CYCLES = 15.6  # to split a float32
+LINE_CYCLES = 0.712  # for each cache line that threads' loads touch
+CACHE_ROOM_FACTOR = 0.902  # over the room that those lines take in the L1 cache
+ASYNC_CYCLES = 64.0  # for a copy of a thread
+SPARE_SHARE = 0.528  # of a task's time, if it has nothing to load
 # The epilogue.
-TILE_CYCLES = 186.0
-PASS_CYCLES = 94.7
-STAGING_CYCLES = 2.72  # for an accumulator of a thread
-MOMENT_CYCLES = 10.2  # the same, to gather its moments
-CRAMPED_CYCLES = 16.3  # the same, where stream-K makes a consumer spill registers
-THREAD_STORE_CYCLES = 25.6  # for a store of a thread
-SPILL_CYCLES = 3.09  # for a pixel, where the addresses of those stores do not fit the registers
-STORE_BYTE_CYCLES = 0.0333
-STORE_LINE_CYCLES = 2.74
-CUT_LINE_CYCLES = 1.3  # more where the channels end within it
-SHARED_SECTOR_CYCLES = 11.9  # for a pixel of a pass, where threads store channels that end within sectors
-PART_SECTOR_CYCLES = 1.8
+TILE_CYCLES = 176.0
+PASS_CYCLES = 91.5
+STAGING_CYCLES = 2.59  # for an accumulator of a thread
+MOMENT_CYCLES = 10.1  # the same, to gather its moments
+CRAMPED_CYCLES = 15.4  # the same, where stream-K makes a consumer spill registers
+THREAD_STORE_CYCLES = 25.7  # for a store of a thread
+SPILL_CYCLES = 3.16  # for a pixel, where the addresses of those stores do not fit the registers
+STORE_BYTE_CYCLES = 0.0358
+STORE_LINE_CYCLES = 2.75
+CUT_LINE_CYCLES = 1.37  # more where the channels end within it
+SHARED_SECTOR_CYCLES = 12.0  # for a pixel of a pass, where threads store channels that end within sectors
+PART_SECTOR_CYCLES = 1.79
 # The launch.
-START_CYCLES = 994.0
-MAP_CYCLES = 330.0  # more until the TMA has its first input
-BLOCK_CYCLES = 2.81  # to start one
-FILL_SHARE = 0.518  # of a chunk's loading, before the first products
-SERIAL_SHARE = 0.289  # of memory's time for a block's first tile, which nothing overlaps
-STREAM_K_CYCLES = 2470.0  # for a kernel that has it, whether or not it shares tiles
-HAND_ON_CYCLES = 717.0
-COLLECT_BYTE_CYCLES = 0.0355
-PACK_CYCLES = 3360.0
+START_CYCLES = 960.0
+MAP_CYCLES = 341.0  # more until the TMA has its first input
+BLOCK_CYCLES = 3.11  # to start one
+FILL_SHARE = 0.51  # of a chunk's loading, before the first products
+SERIAL_SHARE = 0.24  # of memory's time for a block's first tile, which nothing overlaps
+STREAM_K_CYCLES = 2520.0  # for a kernel that has it, whether or not it shares tiles
+HAND_ON_CYCLES = 747.0
+COLLECT_BYTE_CYCLES = 0.0337
+PACK_CYCLES = 3280.0
 PACK_FACTOR = 1.47  # over the time of reading and writing the filter in device memory
 LOAD_SHARPNESS = 1.12
-TILE_SHARPNESS = 2.55
-MEMORY_SHARPNESS = 3.71
+TILE_SHARPNESS = 2.44
+MEMORY_SHARPNESS = 3.77
 
 
 def _product_cycles(access: Access, shape: Shape, kept: float = 1) -> tuple[float, float]:
@@ -244,6 +246,8 @@ def _least_cycles(layout: Layout) -> float:
     """Of a consumer for one chunk, however narrow its products."""
     access = layout.access
     each = PICK_CYCLES if layout.config.picks else PRODUCT_LATENCY * operands.products(access.planes)
+    if access.kernel == "wgmma":
+        each = max(each, PRODUCT_CYCLES * 2 * layout.thread_accumulators / access.wgmma_columns(layout.config.shape))
     return max(access.taps * layout.depth_bytes // 32 * each, layout.steps * WGMMA_STEP_CYCLES * access.has_tma)
 
 
@@ -403,6 +407,8 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
     if grid.shared_tiles:
         cycles += _segment_cycles(rate, grid.share, loading, rate.storing, sharing) + HAND_ON_CYCLES + rate.record
         cycles += chunks / grid.share * rate.record
+    elif waves > 1:
+        cycles *= 1 - IDLE_SHARE * (1 - grid.tiles / (waves * grid.blocks))
     cycles += SERIAL_SHARE * memory / ceil_div(grid.tiles, layout.slots)
     start = rate.start + FILL_SHARE * loading + BLOCK_CYCLES * grid.blocks
     cycles = cost.overlapped(cycles, memory, sharpness=MEMORY_SHARPNESS)

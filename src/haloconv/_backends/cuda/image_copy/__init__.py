@@ -20,9 +20,9 @@ _THREADS = 128
 _SECTOR_BYTES = 32
 
 # The cost model's constants: see `common/cost.py`.
-COPY_CYCLES = 1810.0
+COPY_CYCLES = 1770.0
 STRAIGHT_BYTES = 12.0  # of the copy, a cycle, for one SM
-TRANSPOSED_BYTES = 4.51
+TRANSPOSED_BYTES = 4.61
 
 
 def _padded_shape(image: Operand) -> tuple[int, ...]:
