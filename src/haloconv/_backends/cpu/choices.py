@@ -153,11 +153,10 @@ class Tiled(Choice):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Turned vectors have a key of their own, so that a stored winner never matches both ways."""
         tiling = self.tiling
         is_turned = tiling.micro != micro_kernel(self.problem, self.target.machine)
-        unfolds = "turned_and_unfolds" if is_turned else "unfolds"
-        return {"positions": list(tiling.tile), "filters": tiling.tile_filters, unfolds: tiling.unfolds}
+        settings = {"positions": list(tiling.tile), "filters": tiling.tile_filters, "unfolds": tiling.unfolds}
+        return settings | ({"turned": True} if is_turned else {})
 
     def _copy_cycles(self, rows: int, columns: int, row_step: int = 0, column_step: int = FLOAT_BYTES) -> float:
         """The steps are the source's, and decide among the ways of `routines/copy.py`."""
