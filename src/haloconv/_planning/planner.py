@@ -18,6 +18,7 @@ from haloconv._planning.shortlist import shortlist
 from haloconv._planning.transposed_choice import Phased, PhasedProgram, Way
 
 MOST_TUNED = 16  # candidates that the tuner measures
+_LEAST_PART_SECONDS = 2e-6  # which even a part with little work takes
 _NO_TILE = "none of its tiles fits the device's shared memory and registers"
 _seconds = operator.attrgetter("seconds")
 
@@ -186,7 +187,9 @@ def _best_phased(
         """The largest part stands for all, so that only the best way's others are planned."""
         parts, regrouping = way
         work = [part.problem.flops * part.problem.multiplies + 1 for part in parts]
-        seconds = choice_for(parts, work.index(max(work))).seconds * (len(parts) + sum(work) / max(work)) / 2
+        largest = choice_for(parts, work.index(max(work))).seconds
+        fixed = max(largest / 2, min(largest, _LEAST_PART_SECONDS))
+        seconds = fixed * len(parts) + (largest - fixed) * sum(work) / max(work)
         was_fastest = is_stored(parts) and stored.get("regrouped", False) == bool(regrouping)
         return not was_fastest, seconds + (regrouping.seconds if regrouping else 0)
 
