@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import FIRST, LAST, Case
-from runners import Gpu
+from runners import Gpu, hopper
 
 import haloconv
 from haloconv import _backends
@@ -32,6 +32,19 @@ def plan_or_skip(*args, **kwargs):
 
 def empty(shape, layout, dtype=torch.float16):
     return torch.empty(shape, dtype=dtype, device="cuda", memory_format=FORMATS[layout])
+
+
+@pytest.mark.parametrize("kernel", ["wgmma", "mma"])
+@pytest.mark.parametrize(("taps", "stride"), [((16,), 2), ((16,), 4), ((8,), 2), ((32,), 8), ((4, 4), 2), ((8, 8), 4)])
+def test_strided_taps_in_stages_of_an_even_number(kernel, taps, stride):
+    """NVRTC miscompiles the plain arithmetic for their slots, which the emulator's compiler does not."""
+    runner = hopper(Gpu()) if kernel == "wgmma" else Gpu()
+    case = Case(4, 32, 256, (803,) if len(taps) == 1 else (61, 67), taps, stride, 3, mode="tf32")
+    choices = {choice.spec.config.stage_taps: choice for choice in runner.choices(case, kernel)[::-1]}
+    even = [choice for count, choice in choices.items() if count % 2 == 0 and count < choice.spec.layout.access.taps]
+    assert even
+    for choice in even:
+        runner.check(case, choice, ["integers"])
 
 
 @pytest.mark.parametrize("layout", FORMATS)

@@ -55,6 +55,14 @@ constexpr int RELEASING_LANES = Config::WGMMA ? 1 : 32;
 // The products of one filter stage.
 template <int SPARE>
 DEVICE void step(Accumulators& acc, const Tiling& tiling, u32 filter, u32 halo, int tap, bool is_first) {
+  // Where NVRTC sees a counter go up in even steps to 16, say, it takes `(tap + 1) % 16 / 2` for `tap + 1`. It does
+  // so in versions 12.8 to 13.5, for GPUs before Blackwell. With a stride, `slot_of_tap` has that form.
+  if constexpr (Config::STAGE_TAPS % 2 == 0 && Config::STAGE_TAPS < CHUNK_TAPS &&
+                Config::STRIDE(X) * Config::STRIDE(Y) > 1) {
+    u32 number = u32(tap) / Config::STAGE_TAPS;
+    make_opaque(number);
+    tap = number * Config::STAGE_TAPS;
+  }
   MainLoop::begin();
   if constexpr (Config::PLANES == 1) {
     MainLoop::multiply<SPARE>(acc, tiling, filter, halo, tap, !is_first);
@@ -96,8 +104,9 @@ DEVICE void multiply(const Params& params, const Consumer& consumer, const Tile&
   };
   Loop loop;
   // A first wgmma needs no zeros. But without them the last tile's accumulators hold their registers while threads
-  // store it, and NVRTC 12 makes each wgmma wait for the one before.
-  constexpr bool NEEDS_ZEROS = !(STEPS_OVERLAP && Config::TMA_STORE) || COMPILER_VERSION < 13;
+  // store it. And each wgmma would wait for the one before, with NVRTC 12 or where stream-K follows several loops.
+  constexpr bool NEEDS_ZEROS = !(STEPS_OVERLAP && Config::TMA_STORE) || COMPILER_VERSION < 13 ||
+                               (Config::STREAM_K && Config::MOST_SPARE_PIXELS > 0);
 #pragma unroll
   for (int i = 0; NEEDS_ZEROS && i < ACCUMULATORS; i++) acc_at(acc, i) = 0;
 #pragma unroll 1
