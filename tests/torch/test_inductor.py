@@ -99,9 +99,10 @@ def test_the_disk_cache_serves_only_this_version(monkeypatch, tmp_path):
 @each_device
 @pytest.mark.parametrize("how", ["option", "process", "not"])
 def test_freezing_packs_a_filter_once(device, how, monkeypatch, fused):
+    taps = 3 if device == "cpu" else 4  # each reads the other in place
     packings, run_call = [], Call.run
     monkeypatch.setattr(Call, "run", lambda call, *args: packings.append(call._packs) or run_call(call, *args))
-    model = with_statistics(nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64))).to(device, torch.float16)
+    model = with_statistics(nn.Sequential(nn.Conv2d(64, 64, taps), nn.BatchNorm2d(64))).to(device, torch.float16)
     x = torch.randn(8, 64, 32, 32, device=device).half()
     with torch._inductor.config.patch(freezing=how == "process"):
         run = compiled(model, inductor=True, options={"freezing": True} if how == "option" else None)
