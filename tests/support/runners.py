@@ -17,7 +17,7 @@ From a script, with tests/ on PYTHONPATH:
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import emulator
@@ -183,6 +183,15 @@ class Gpu(Device):
 
     def download(self, memory: Any) -> Any:
         return memory.cpu().numpy()
+
+
+def cheapest_of_each(choices: Iterable[Choice], kind: Callable[[Any], Hashable]) -> list[Choice]:
+    """Of choices that come the cheapest first. There must be some."""
+    kinds: dict[Hashable, Choice] = {}
+    for choice in choices:
+        kinds.setdefault(kind(choice), choice)
+    assert kinds
+    return list(kinds.values())
 
 
 def hopper(runner: Runner) -> Runner:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from cases import FIRST, LAST, Case, Layout
-from runners import Emulator, Gpu, hopper
+from runners import Emulator, Gpu, cheapest_of_each, hopper
 
 from haloconv._backends.cuda.runtime import compiler
 
@@ -27,13 +27,14 @@ CASES = {
 
 def each_kind(runner, case):
     """The cheapest for each depth of a stage, width of a consumer and way to split."""
-    kinds = {}
-    for choice in runner.choices(case, "wgmma"):
+
+    def kind(choice):
         own = getattr(choice, "longest", choice)
         assert own.packing is None
         config = own.spec.config
-        kinds.setdefault((config.row_bytes, config.shape.consumer_channels, config.stream_k), choice)
-    return list(kinds.values())
+        return config.row_bytes, config.shape.consumer_channels, config.stream_k
+
+    return cheapest_of_each(runner.choices(case, "wgmma"), kind)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from cases import FIRST, LAST, Case
-from runners import Emulator, Gpu, hopper
+from runners import Emulator, Gpu, cheapest_of_each, hopper
 
 BOXES = Case(batch=2, channels=80, filters=72, sizes=(11, 13), padding=1, mode="fp16", input=LAST, weight=LAST)
 ROWS = replace(BOXES, taps=(1, 1), padding=0, mode="bf16")
@@ -52,13 +52,13 @@ def test_flat_pieces_on_a_gpu(name):
 
 def narrowed(runner, case):
     """The cheapest for each number of pieces, height of a box and way round."""
-    kinds = {}
-    for choice in runner.choices(case, "wgmma"):
-        if choice.grid.spare_columns and choice.spec.config.shape.piece_rows:
-            shape = choice.spec.config.shape
-            kinds.setdefault((shape.pieces, shape.rows, choice.spec.layout.access.is_swapped(shape)), choice)
-    assert kinds
-    return list(kinds.values())
+
+    def kind(choice):
+        shape = choice.spec.config.shape
+        return shape.pieces, shape.rows, choice.spec.layout.access.is_swapped(shape)
+
+    boxes = (choice for choice in runner.choices(case, "wgmma") if choice.spec.config.shape.piece_rows)
+    return cheapest_of_each((choice for choice in boxes if choice.grid.spare_columns), kind)
 
 
 @pytest.mark.parametrize("name", CASES)

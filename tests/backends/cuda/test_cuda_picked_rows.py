@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from cases import FIRST, LAST, Case, Layout
-from runners import Emulator, Gpu, hopper
+from runners import Emulator, Gpu, cheapest_of_each, hopper
 
 from haloconv._backends.cuda.runtime import compiler
 
@@ -24,19 +24,15 @@ CASES = {
 }
 
 
-def picking(runner, case):
-    return [choice for choice in runner.choices(case, "wgmma") if choice.settings["picks"]]
-
-
 def each_kind(runner, case):
     """The cheapest for each depth of a stage, number of consumers and way to split."""
-    kinds = {}
-    for choice in picking(runner, case):
+
+    def kind(choice):
         assert choice.packing is None
         config = choice.spec.config
-        kinds.setdefault((config.row_bytes, config.shape.consumers, config.stream_k), choice)
-    assert kinds
-    return list(kinds.values())
+        return config.row_bytes, config.shape.consumers, config.stream_k
+
+    return cheapest_of_each((choice for choice in runner.choices(case, "wgmma") if choice.settings["picks"]), kind)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cases import FIRST, LAST, Case, Layout
-from runners import Emulator, Gpu
+from runners import Emulator, Gpu, cheapest_of_each
 
 from haloconv._backends.cuda.runtime import compiler
 
@@ -40,11 +40,9 @@ def quads(runner, case):
 
 def bundles(runner, case, kernel):
     """The cheapest for each width of a slab, with parts and without."""
-    kinds = {}
-    for choice in runner.choices(case, kernel):
-        assert choice.spec.stages.grid[-1] < case.groups
-        kinds.setdefault((choice.spec.config.slab_columns, choice.parts.count > 1), choice)
-    return list(kinds.values())
+    choices = runner.choices(case, kernel)
+    assert all(choice.spec.stages.grid[-1] < case.groups for choice in choices)
+    return cheapest_of_each(choices, lambda choice: (choice.spec.config.slab_columns, choice.parts.count > 1))
 
 
 def kernels_of(case):

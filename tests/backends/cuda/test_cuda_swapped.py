@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from cases import FIRST, LAST, SHARED, Case, Layout
-from runners import Emulator, Gpu, hopper
+from runners import Emulator, Gpu, cheapest_of_each, hopper
 
 from haloconv._planning import planner
 
@@ -59,12 +59,11 @@ def test_on_a_gpu(name):
 @pytest.mark.parametrize("runner", [Emulator, pytest.param(Gpu, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", GATHERED)
 def test_rows_that_lanes_gather(runner, name):
-    runner, case, kinds = hopper(runner(sms=3)), GATHERED[name], {}
-    for choice in runner.choices(case, "wgmma"):
-        if (config := choice.spec.config).gathers:
-            kinds.setdefault((config.shape.piece_rows, config.shape.consumer_pixels), choice)
+    runner, case = hopper(runner(sms=3)), GATHERED[name]
+    gathering = (choice for choice in runner.choices(case, "wgmma") if choice.spec.config.gathers)
+    kinds = cheapest_of_each(gathering, lambda each: (each.settings["piece_rows"], each.settings["consumer_pixels"]))
     assert len(kinds) > 1
-    for choice in kinds.values():
+    for choice in kinds:
         runner.check(case, choice, ["floats"])
 
 
