@@ -6,6 +6,8 @@ import pytest
 from cases import FIRST, LAST, Case
 from runners import Emulator, Gpu, cheapest_of_each, hopper
 
+from haloconv._backends.cuda.runtime import compiler
+
 BOXES = Case(batch=2, channels=80, filters=72, sizes=(11, 13), padding=1, mode="fp16", input=LAST, weight=LAST)
 ROWS = replace(BOXES, taps=(1, 1), padding=0, mode="bf16")
 CASES = {
@@ -110,6 +112,16 @@ def test_narrowed_products_of_boxes_on_a_gpu(name):
     check_each_width(
         hopper(Gpu(sms=2)), ONE_TAP[name], (41, 80, 81, 96, 97, 112, 113, 128, 129, 144, 145, 160, 161, 176)
     )
+
+
+@pytest.mark.parametrize("stream_k", [False, True])
+def test_the_products_of_several_widths_overlap(stream_k):
+    case = replace(BOXES, channels=1920, filters=1280, sizes=(32, 32))
+    specs = (choice.spec for choice in Emulator().choices(case, "wgmma") if choice.spec.config.loader == "TMA")
+    spec = next(spec for spec in specs if spec.layout.most_spare_pixels and spec.config.stream_k == stream_k)
+    _, report = compiler.compile_stub(spec.source(large=False), "sm_90a")
+    assert "registers" in report
+    assert "serialized" not in report
 
 
 @pytest.mark.parametrize("sms", [5, 31, 132])
