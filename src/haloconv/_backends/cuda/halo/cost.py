@@ -384,10 +384,8 @@ def seconds(layout: Layout, rate: Rates, problem: Problem, grid: Grid) -> float:
         rate = rate._replace(busy=busy, alone=alone, epilogue=rate.epilogue - unstaged)
     if layout.access.is_ragged:
         chunks *= _present_share(problem, (-3,), waves)
-        share, by_taps = (
-            _present_share(problem, (-2, -1), waves),
-            ("filter_requests", "stages", "waiting", "busy", "alone"),
-        )
+        share = _present_share(problem, (-2, -1), waves)
+        by_taps = "filter_requests", "stages", "waiting", "busy", "alone"
         rate = rate._replace(**{name: getattr(rate, name) * share for name in by_taps})
     memory, cached = cost.memory(problem, target)
     sharing = ceil_div(grid.blocks, target.sms)

@@ -104,10 +104,8 @@ class Layout:
     def most_spare_pixels(self) -> int:
         """That the products may leave out. A flat piece lacks no more."""
         access, shape = self.access, self.config.shape
-        is_flat, is_plain = (
-            shape.piece_rows == FLAT,
-            not (access.pixel_major or access.is_swapped(shape) or access.splits),
-        )
+        is_flat = shape.piece_rows == FLAT
+        is_plain = not (access.pixel_major or access.is_swapped(shape) or access.splits)
         if not (access.kernel == "wgmma" and is_plain and (is_flat or self.narrows)):
             return 0
         most = _MOST_SPARE_PIXELS

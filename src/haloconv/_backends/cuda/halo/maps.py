@@ -72,10 +72,8 @@ def _picked_map(layout: Layout) -> TensorMap:
     """Axes are (term, filter, group)."""
     access, layer = layout.access, layout.access.layer
     row_bytes = layer.weight.strides[0] * layer.weight.item_bytes or 16
-    sizes, strides = (
-        (layer.terms, layer.out_channels, layer.groups, 1, 1),
-        (row_bytes, layer.out_channels * row_bytes, 16, 16),
-    )
+    sizes = layer.terms, layer.out_channels, layer.groups, 1, 1
+    strides = row_bytes, layer.out_channels * row_bytes, 16, 16
     box = layout.picked_row_bytes // access.operand_bytes, layout.filter_rows, 1, 1, 1
     return TensorMap("weight", access.operand, sizes, strides, box, 0)
 
