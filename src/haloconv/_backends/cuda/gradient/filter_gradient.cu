@@ -10,7 +10,7 @@
 //
 // BUNDLED small groups count as one, of which only the blocks on the diagonal are stored.
 //
-//   consumers | a warp that asks the TMA, if any does | the input's loaders | the gradient's loaders
+//   consumers | up to two warps that ask the TMA | the input's loaders | the gradient's loaders
 #include "gradient/parts.cuh"
 #ifdef WGMMA_SHAPES
 #include "gradient/wgmma_products.cuh"
@@ -106,19 +106,23 @@ DEVICE void consume(const Params& params, const Work& work, int warpgroup, int t
 
   const int positions = input::Config::PIECE_PIXELS - input::Config::PIECE_ROWS * input::spare_columns(params.tiling);
   Products products(thread);
-  input::HaloRing inputs = input::halo_ring();
-  gradient::HaloRing gradients = gradient::halo_ring();
+  input::HaloRing inputs = input::halo_ring(), used_inputs = inputs;
+  gradient::HaloRing gradients = gradient::halo_ring(), used_gradients = gradients;
 #pragma unroll 1
   for (Index piece = work.first_piece; piece < work.end_piece; piece++) {
     auto wait = [](const auto& ring) { ring.wait_until_full(); };
-    for_each_stage<INPUT_CHUNKS>(inputs, wait), for_each_stage<GRADIENT_CHUNKS>(gradients, wait);
+    const auto next_inputs = for_each_stage<INPUT_CHUNKS>(inputs, wait);
+    const auto next_gradients = for_each_stage<GRADIENT_CHUNKS>(gradients, wait);
     products.add(gradients.stage() + filter_chunk * gradient::Config::HALO_BYTES, inputs.stage(), slabs, positions,
                  piece == work.first_piece);
     auto release = [&](const auto& ring) {
       if (thread % 32 == 0) barrier_arrive(ring.empty());
     };
-    inputs = for_each_stage<INPUT_CHUNKS>(inputs, release);
-    gradients = for_each_stage<GRADIENT_CHUNKS>(gradients, release);
+    if (!Config::OVERLAP || piece > work.first_piece) {
+      used_inputs = for_each_stage<INPUT_CHUNKS>(used_inputs, release);
+      used_gradients = for_each_stage<GRADIENT_CHUNKS>(used_gradients, release);
+    }
+    inputs = next_inputs, gradients = next_gradients;
   }
   admit_successor();
 
@@ -140,8 +144,7 @@ DEVICE void consume(const Params& params, const Work& work, int warpgroup, int t
 KERNEL(Config::THREADS, 1) haloconv_filter_gradient(const GRID_CONSTANT Params params) {
   constexpr bool INPUT_ASKS = input::Config::LOADER <= input::TRANSPOSING,
                  GRADIENT_ASKS = gradient::Config::LOADER <= gradient::TRANSPOSING;
-  constexpr int INPUT_WARP = CONSUMER_WARPS + (INPUT_ASKS || GRADIENT_ASKS),
-                GRADIENT_WARP = INPUT_WARP + Config::INPUT_WARPS;
+  constexpr int INPUT_WARP = CONSUMER_WARPS + Config::ASKING_WARPS, GRADIENT_WARP = INPUT_WARP + Config::INPUT_WARPS;
   const int warp = warp_uniform(thread_index() / 32);
   if (thread_index() == 0) {
     input::halo_ring().init(input::HaloLoader::ARRIVALS, CONSUMER_WARPS);
@@ -159,7 +162,9 @@ KERNEL(Config::THREADS, 1) haloconv_filter_gradient(const GRID_CONSTANT Params p
   if (warp < CONSUMER_WARPS) {
     consume(params, work, warp / 4, thread_index() % 128);
   } else if (warp < INPUT_WARP) {
-    if (thread_index() % 32 == 0) produce<INPUT_ASKS, GRADIENT_ASKS>(params, work, 0);
+    constexpr bool ASK_APART = Config::ASKING_WARPS == 2;
+    if (thread_index() == 32 * CONSUMER_WARPS) produce<INPUT_ASKS, GRADIENT_ASKS && !ASK_APART>(params, work, 0);
+    if (thread_index() == 32 * CONSUMER_WARPS + 32) produce<false, ASK_APART>(params, work, 0);
   } else if (warp < GRADIENT_WARP) {
     produce<(Config::INPUT_WARPS > 0), false>(params, work, thread_index() - 32 * (INPUT_WARP - INPUT_ASKS));
   } else if (warp < GRADIENT_WARP + Config::GRADIENT_WARPS) {

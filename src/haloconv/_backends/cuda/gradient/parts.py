@@ -15,9 +15,9 @@ _RUN = 4  # channels of a thread
 _BATCH = 8  # loads that a thread has in flight
 
 # The cost model's constants: see `common/cost.py`.
-JOIN_CYCLES = 911.0
-JOIN_BYTES = 11.9  # a cycle, to one SM
-GATHER_FACTOR = 1.33  # where taps are adjacent in the gradient, and so threads read other lines
+JOIN_CYCLES = 967.0
+JOIN_BYTES = 12.2  # a cycle, to one SM
+GATHER_FACTOR = 1.14  # where taps are adjacent in the gradient, and so threads read other lines
 
 
 def _part_bytes(problem: Problem) -> int:

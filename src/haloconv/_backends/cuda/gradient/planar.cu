@@ -26,7 +26,7 @@ struct Steps {
     if (++column == row_steps) column = 0, row++;
   }
   DEVICE u64 matrix(u32 box, int lines) const {
-    return descriptor<LINE_BYTES>(box + row * lines * LINE_BYTES + 32 * column, 8 * LINE_BYTES);
+    return descriptor<LINE_BYTES>(box, row * lines * LINE_BYTES + 32 * column, 8 * LINE_BYTES);
   }
 };
 

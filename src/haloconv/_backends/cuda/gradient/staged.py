@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,30 +31,33 @@ from haloconv._core.problem import Problem, ceil_div, round_up
 
 # Filter warpgroups, column warpgroups and slabs.
 _POINTWISE_WARPGROUPS = ((2, 1, 4), (2, 1, 3), (2, 1, 2), (2, 1, 1), (1, 2, 2), (1, 2, 1), (1, 1, 1))
+_WGMMA_POINTWISE_WARPGROUPS = ((3, 1, 2), (1, 1, 4), (1, 1, 3), (1, 1, 2))  # wide products read less shared memory
 _SPARE_REGISTERS = 32  # beside a consumer's sums
 _PIECE_SIZES_TRIED = {True: 3, False: 1}  # in a wide search, and in a narrow one
 
 # The cost model's constants: see `common/cost.py`.
-PRODUCT_FACTOR = 1.05  # over the tensor cores' nominal time
-SHARED_FACTOR = 0.751  # over the time of moving 128 bytes a cycle through shared memory
-MMA_FACTOR = 1.03  # the same two for `mma.sync`
-MMA_SHARED_FACTOR = 0.863
-FEW_WARPS_FACTOR = 0.202  # more, with only one warp to each scheduler
-PIECE_CYCLES = 42.8  # that a warpgroup loses between two pieces
-NARROWING_SHARE = 0.736  # of a piece's time, that shrinks with its width
-PORT_BYTES = 1360.0  # a cycle, from the L2 cache to one SM
-TRANSPOSING_FACTOR = 2.92  # over the halo kernel's estimate for that loader, as are the next two
-ASYNC_FACTOR = 1.81
-REGISTERS_FACTOR = 2.59
-REQUEST_CYCLES = 143.0  # for a stage, whatever its size
-LOAD_LATENCY = 94.2
-STORE_CYCLES = 0.112  # for a sum in float32
-SCATTERED_CYCLES = 3.36  # the same where it goes to the gradient itself, whose taps are adjacent
-START_CYCLES = 2800.0
-L2_FACTOR = 0.605
+PRODUCT_FACTOR = 1.18  # over the tensor cores' nominal time
+SHARED_FACTOR = 0.823  # over the time of moving 128 bytes a cycle through shared memory
+MMA_FACTOR = 1.29  # the same two for `mma.sync`
+MMA_SHARED_FACTOR = 0.617
+FEW_WARPS_FACTOR = 0.171  # more, with only one warp to each scheduler
+DRAIN_CYCLES = 335.0  # that a lone warpgroup loses between two pieces, unless they overlap
+NARROWING_SHARE = 0.742  # of a piece's time, that shrinks with its width
+PORT_BYTES = 106.0  # a cycle, from the L2 cache to one SM
+TRANSPOSING_FACTOR = 3.25  # over the halo kernel's estimate for that loader, as are the next two
+ASYNC_FACTOR = 1.86
+REGISTERS_FACTOR = 2.42
+SEEK_CYCLES = 150.0  # to locate a piece
+REQUEST_CYCLES = 175.0  # for a stage, whatever its size
+LOAD_LATENCY = 356.0
+STORE_CYCLES = 0.0978  # for a sum in float32
+SCATTERED_CYCLES = 4.45  # the same where it goes to the gradient itself, whose taps are adjacent
+START_CYCLES = 1760.0
+FILL_SHARE = 0.598  # of a piece's time, before the first products
+L2_FACTOR = 0.526
 MEMORY_FACTOR = 1.17
-SHARPNESS = 1.55
-MEMORY_SHARPNESS = 4.74
+SHARPNESS = 1.81
+MEMORY_SHARPNESS = 3.49
 
 
 def _piece_cycles(stages: Stages) -> float:
@@ -63,18 +66,18 @@ def _piece_cycles(stages: Stages) -> float:
     stored = sum(chunks * a.halo_bytes * (1 if a.config.loader == TMA else 3) for a, chunks in pairs)
     width = config.slab_columns / SLAB
     reading = slabs * 16 * (width + 1 / stages.product_slabs) + stored / 128
-    multiplying = max(slabs * 32 * width * PRODUCT_FACTOR, reading * SHARED_FACTOR) + PIECE_CYCLES / stages.warpgroups
+    multiplying = max(slabs * 32 * width * PRODUCT_FACTOR, reading * SHARED_FACTOR)
+    multiplying += DRAIN_CYCLES * (stages.warpgroups == 1 and not stages.overlap)
     if stages.kernel == "mma":
         steps = slabs * stages.accesses[0].operand_bytes / 2
         tensor = steps * SLAB * SLAB * 16 / stages.accesses[0].target.rates.mma_rate
         tensor *= MMA_FACTOR + FEW_WARPS_FACTOR / stages.warpgroups
         multiplying = cost.overlapped(tensor, MMA_SHARED_FACTOR * (steps * 32 * (1 + 1 / config.slabs) + stored / 128))
-    fetching = sum(chunks * array.halo_bytes for array, chunks in pairs) / PORT_BYTES + REQUEST_CYCLES * sum(
-        stages.chunks
-    )
+    requests = max(stages.chunks) if stages.asking_warps == 2 else sum(stages.chunks)
+    fetching = cost.overlapped(stages.piece_bytes / PORT_BYTES, SEEK_CYCLES + requests * REQUEST_CYCLES)
     factors = {TRANSPOSING: TRANSPOSING_FACTOR, ASYNC: ASYNC_FACTOR, REGISTERS: REGISTERS_FACTOR, TMA: 0}
     working = max(chunks * thread_cycles(array) * factors[array.config.loader] for array, chunks in pairs)
-    waiting = (LOAD_LATENCY + fetching + multiplying) / config.stages
+    waiting = LOAD_LATENCY / (config.stages - 1 - stages.overlap)
     return cost.overlapped(multiplying, fetching, working, waiting, sharpness=SHARPNESS)
 
 
@@ -155,6 +158,8 @@ class StagedSpec(GradientSpec[GradientConfig]):
             "SLABS_ARE_TAPS": stages.slabs_are_taps,
             "PRODUCT_SLABS": stages.product_slabs,
             "SLAB_APART_BYTES": stages.slab_apart_bytes or 16,
+            "OVERLAP": stages.overlap,
+            "ASKING_WARPS": stages.asking_warps,
             "INPUT_WARPS": config.input_warps,
             "GRADIENT_WARPS": config.gradient_warps,
         }
@@ -213,13 +218,13 @@ class StagedChoice(GradientChoice[StagedSpec]):
         kept = 1 - NARROWING_SHARE * self.spare_columns / self.spec.stages.shape.columns
         stages, pieces = self.spec.stages, waves * ceil_div(self.pieces, split.count)
         multiplying = pieces * self.spec.rates * kept
-        stage_bytes = sum(n * array.halo_bytes for array, n in zip(stages.arrays, stages.chunks, strict=True))
-        fetching = L2_FACTOR * cost.l2_cycles(pieces * stage_bytes * kept, target, self.shape[0])
+        fetching = L2_FACTOR * cost.l2_cycles(pieces * stages.piece_bytes * kept, target, self.shape[0])
         busy = cost.overlapped(
             multiplying, fetching, cost.memory(self.problem, target)[0] * MEMORY_FACTOR, sharpness=MEMORY_SHARPNESS
         )
         copying = sum(image_copy.cycles(image, target) for image in self.copied.images.values()) if self.copied else 0
-        return cost.seconds(copying + busy + waves * (START_CYCLES + storing), target) + split.join_seconds(target)
+        around = waves * (START_CYCLES + FILL_SHARE * self.spec.rates * kept + storing)
+        return cost.seconds(copying + busy + around, target) + split.join_seconds(target)
 
     def explain(self) -> dict[str, str]:
         input, gradient = self.spec.stages.loaders
@@ -254,10 +259,14 @@ class StagedChoice(GradientChoice[StagedSpec]):
         )
 
 
-def _warpgroups(problem: Problem, taps: int) -> list[tuple[int, int, int]]:
+def _warpgroups(kernel: str, problem: Problem, taps: int) -> list[tuple[int, int, int]]:
     filters, channels = ceil_div(problem.out_channels, SLAB), ceil_div(problem.in_channels, SLAB)
+
+    def fitting(tiles: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+        return [t for t in tiles if t[0] <= filters and t[1] * t[2] < 2 * channels][:4]
+
     if taps == 1:
-        return [t for t in _POINTWISE_WARPGROUPS if t[0] <= filters and t[1] * t[2] < 2 * channels][:4]
+        return fitting(_POINTWISE_WARPGROUPS) + fitting(_WGMMA_POINTWISE_WARPGROUPS * (kernel == "wgmma"))
     warpgroups = [
         (f, j, slabs)
         for f, j, slabs in itertools.product((1, 2, 3), (1, 2, 3), (1, 2, 3, 4))
@@ -287,7 +296,7 @@ def _pieces(problem: Problem, tried: int) -> Iterator[GradientConfig]:
 def _staffed(bare: Stages) -> Stages | None:
     """With the loading warps shared out best, and as many stages as fit."""
     options, most_bytes = [], bare.accesses[0].target.shared_bytes
-    for spare in {count - bare.asks_tma for count in (4, 8, 12)}:
+    for spare in {count - bare.asking_warps for count in (4, 8, 12)}:
         counts = ([0] if loader == TMA else range(1, spare + 1) for loader in bare.loaders)
         for first, second in itertools.product(*counts):
             if first + second in (0, spare):
@@ -317,7 +326,7 @@ def _specs(
         access.needs(bare.shape, loader) for access, loader in zip(bare.accesses, bare.loaders, strict=True)
     )
     needs = Alignment(input.input_run, gradient.input_run, tma_input=input.tma_input, tma_output=gradient.tma_input)
-    tiles = _warpgroups(bare.accesses[0].layer, bare.accesses[0].taps)
+    tiles = _warpgroups(kernel, bare.accesses[0].layer, bare.accesses[0].taps)
     widths = (SLAB, SLAB // 2)[: 1 + (kernel == "wgmma" and bare.slabs_are_taps)]
     for (filters, columns, slabs), width in itertools.product(tiles, widths):
         config = piece._replace(filter_warpgroups=filters, column_warpgroups=columns, slabs=slabs, slab_columns=width)

@@ -15,6 +15,8 @@ from haloconv._core.problem import Axis, Problem, ceil_div, round_up
 
 SLAB = 64  # channels: the side of a warpgroup's slab
 _ROW_BYTES = 128  # of a stage with whole slabs
+_LONG_PIECE_PIXELS = 128
+_LEAST_OVERLAPPING_STAGES = 4
 
 
 class GradientConfig(NamedTuple):
@@ -148,12 +150,20 @@ class Stages:
         return self.config.filter_warpgroups * self.config.column_warpgroups
 
     @property
-    def asks_tma(self) -> bool:
-        return any(loader not in (ASYNC, REGISTERS) for loader in self.loaders)
+    def asking_warps(self) -> int:
+        """Of the TMA. One alone does not keep up with short pieces."""
+        if set(self.loaders) == {TMA} and self.config.piece_pixels < _LONG_PIECE_PIXELS:
+            return 2
+        return int(any(loader not in (ASYNC, REGISTERS) for loader in self.loaders))
+
+    @property
+    def overlap(self) -> bool:
+        """Whether a piece's products start before the last one's end, which keeps one more stage from the loaders."""
+        return self.kernel == "wgmma" and self.config.stages >= _LEAST_OVERLAPPING_STAGES
 
     @property
     def threads(self) -> int:
-        return 128 * self.warpgroups + 32 * (self.asks_tma + self.config.input_warps + self.config.gradient_warps)
+        return 128 * self.warpgroups + 32 * (self.asking_warps + self.config.input_warps + self.config.gradient_warps)
 
     @property
     def registers(self) -> int:
@@ -171,6 +181,10 @@ class Stages:
             halo = halo._replace(halo_stages=config.stages * chunks, filter_stages=0, raw_stages=raw_stages)
             layouts.append(ArrayLayout(access, halo, self.registers, self.narrows))
         return tuple(layouts)
+
+    @cached
+    def piece_bytes(self) -> int:
+        return sum(count * array.halo_bytes for array, count in zip(self.arrays, self.chunks, strict=True))
 
     @property
     def shared_bytes(self) -> int:

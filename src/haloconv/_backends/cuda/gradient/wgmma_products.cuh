@@ -7,14 +7,18 @@ struct Products {
   int thread;
   float acc[COUNT][PRODUCT_SUMS];
 
-  DEVICE Products(int thread) : thread(thread) {}
+  // A first wgmma needs no zeros. But without them, NVRTC 12 makes each wait for the one before.
+  DEVICE Products(int thread) : thread(thread) {
+#pragma unroll
+    for (int n = 0; COMPILER_VERSION < 13 && n < COUNT * PRODUCT_SUMS; n++) acc[n % COUNT][n / COUNT] = 0;
+  }
 
   // 16 positions of a stage. Where slots hold channels, the matrix is a transposed one.
   template <class Stage, int OCTET_SLOTS>
   static DEVICE u64 positions(u32 stage, int first, u32 slab_bytes = 16) {
     constexpr int OCTET_BYTES = OCTET_SLOTS * Stage::ROW_BYTES;
-    if constexpr (Stage::PIXEL_MAJOR) return descriptor<128>(stage + first / 64 * 64 * 128 + first % 64 * 2, 8 * 128);
-    return descriptor<Stage::ROW_BYTES>(stage + first / 8 * OCTET_BYTES, OCTET_BYTES, slab_bytes);
+    if constexpr (Stage::PIXEL_MAJOR) return descriptor<128>(stage, first / 64 * 64 * 128 + first % 64 * 2, 8 * 128);
+    return descriptor<Stage::ROW_BYTES>(stage, first / 8 * OCTET_BYTES, OCTET_BYTES, slab_bytes);
   }
 
   // STEPS times 16 positions.
@@ -40,7 +44,8 @@ struct Products {
     if constexpr (STEPS > 1) issue_bits<STEPS / 2>(gradients, inputs, slabs, count, is_first);
   }
 
-  // The first `count` positions of a piece. When it returns, the whole warp has read the stages.
+  // The first `count` positions of a piece. When it returns, the whole warp has read its stages; or where pieces
+  // OVERLAP, those of the piece before.
   DEVICE void add(u32 gradients, u32 inputs, const u32 (&slabs)[Config::SLABS], int count, bool is_first) {
     if constexpr (input::Config::LOADER == input::CP_ASYNC || gradient::Config::LOADER == gradient::CP_ASYNC)
       fence_async_proxy();
@@ -48,12 +53,13 @@ struct Products {
       issue<input::Config::PIECE_PIXELS / 16>(gradients, inputs, slabs, 0, is_first);
     else
       issue_bits(gradients, inputs, slabs, count, is_first);
-    wgmma_wait<0>();
+    wgmma_wait<Config::OVERLAP>();
   }
 
   // Calls `visit(slab, row, column, sums)` for the thread's runs of four adjacent columns.
   template <class Visit>
   DEVICE void for_each_run(Visit visit) {
+    wgmma_wait<0>();
 #pragma unroll
     for (int n = 0; n < SLAB_SUMS * Config::SLABS; n++) pin_register(acc[n % COUNT][n / COUNT]);
 #pragma unroll

@@ -91,7 +91,7 @@ struct MainLoop {
 #pragma unroll
       for (int i = 0; i < FRAGMENTS; i++)
         wgmma_from_registers<TF32>(acc[i], gathered[depth][i],
-                                   descriptor<DEPTH_BYTES>(filter + 32 * depth, 8 * DEPTH_BYTES), add || depth);
+                                   descriptor<DEPTH_BYTES>(filter, 32 * depth, 8 * DEPTH_BYTES), add || depth);
       commit();
       if (depth == PENDING) fence_async_proxy();  // the TMA is to overwrite what threads have read
       if (PENDING > 0 || depth + 1 == DEPTHS) wait<PENDING>(acc);
@@ -105,7 +105,7 @@ struct MainLoop {
     picked.load(filter, 0);
 #pragma unroll
     for (int tap = 0; tap < HALO_TAPS; tap++) {
-      const u64 positions = descriptor<Config::ROW_BYTES>(halo + slot_of_tap(tiling, tap) * Config::ROW_BYTES,
+      const u64 positions = descriptor<Config::ROW_BYTES>(halo, slot_of_tap(tiling, tap) * Config::ROW_BYTES,
                                                           OCTET_SLOTS * Config::ROW_BYTES);
       if (tap + 1 < HALO_TAPS) picked.load(filter, tap + 1);  // or each product would wait for the one before
       picked.pick(tap);
@@ -128,16 +128,17 @@ struct MainLoop {
       for (int depth = 0; depth < DEPTH_BYTES; depth += 32) {
         auto positions = [&](int octet) {
           return Config::PIXEL_MAJOR
-                     ? descriptor<SLAB_LINE_BYTES>(halo + pixel_major_byte(8 * octet, depth / 2), 8 * SLAB_LINE_BYTES,
+                     ? descriptor<SLAB_LINE_BYTES>(halo, pixel_major_byte(8 * octet, depth / 2), 8 * SLAB_LINE_BYTES,
                                                    SLAB_BYTES)
-                     : descriptor<Config::ROW_BYTES>(pixels + octet * OCTET_SLOTS * Config::ROW_BYTES + depth,
+                     : descriptor<Config::ROW_BYTES>(pixels, octet * OCTET_SLOTS * Config::ROW_BYTES + depth,
                                                      OCTET_SLOTS * Config::ROW_BYTES);
         };
         auto channels = [&](int first) {
-          const u32 rows = filter + (tap * Config::FILTER_ROWS + first) * DEPTH_BYTES;
+          const u32 rows = (tap * Config::FILTER_ROWS + first) * DEPTH_BYTES;
           constexpr int LINE = 2 * Config::FILTER_LINE;
-          return Config::FILTER_MAJOR ? descriptor<LINE>(rows + depth / 2 * LINE, 8 * LINE, CHUNK_CHANNELS * LINE)
-                                      : descriptor<DEPTH_BYTES>(rows + depth, 8 * DEPTH_BYTES);
+          return Config::FILTER_MAJOR
+                     ? descriptor<LINE>(filter, rows + depth / 2 * LINE, 8 * LINE, CHUNK_CHANNELS * LINE)
+                     : descriptor<DEPTH_BYTES>(filter, rows + depth, 8 * DEPTH_BYTES);
         };
         const u64 columns = Config::SWAPPED ? channels(0) : positions(0);
 #pragma unroll
