@@ -29,20 +29,21 @@ from haloconv._core.problem import Axis, Operand, Problem, ceil_div, round_up
 _TILES = {(1, 1): 256, (2, 1): 256, (3, 1): 192, (2, 2): 128, (3, 2): 96, (3, 3): 64}
 
 # The cost model's constants: see `common/cost.py`.
-PRODUCT_FACTOR = 0.375  # over the tensor cores' nominal time
-SHARED_FACTOR = 1.21  # over the time of moving 128 bytes a cycle through shared memory
-STEP_CYCLES = 95.7  # the least for a step in which lanes gather
-PIECE_CYCLES = 602.0  # that a warpgroup loses between two pieces
-PORT_BYTES = 47.8  # a cycle, from the L2 cache to one SM
+PRODUCT_FACTOR = 0.342  # over the tensor cores' nominal time
+SHARED_FACTOR = 1.14  # over the time of moving 128 bytes a cycle through shared memory
+STEP_CYCLES = 91.5  # the least for a step in which lanes gather
+PIECE_CYCLES = 537.0  # that a warpgroup loses between two pieces
+PORT_BYTES = 55.2  # a cycle, from the L2 cache to one SM
 THREAD_BYTES = 3.87  # the same where threads load
-LINE_CYCLES = 1.28  # that the TMA takes for a line of a box
-STRADDLING_FACTOR = 1.9  # over that, as a halo's lines straddle sectors; twice if the gradient's do too
-STORE_CYCLES = 0.256  # for a sum
-START_CYCLES = 3330.0
-MEMORY_FACTOR = 1.37
-COPY_CYCLES = 2180.0
-COPY_BYTES = 4.92  # a cycle, for one SM
-SHARPNESS = 3.08
+LINE_CYCLES = 1.34  # that the TMA takes for a line of a box
+STRADDLING_FACTOR = 1.87  # over that, as a halo's lines straddle sectors; twice if the gradient's do too
+STORE_CYCLES = 0.24  # for a sum
+START_CYCLES = 3370.0
+MEMORY_FACTOR = 1.22
+COPY_CYCLES = 2330.0
+COPY_BYTES = 4.76  # a cycle, for one SM
+SHARPNESS = 2.78
+MEMORY_SHARPNESS = 2.84
 
 
 class PlanarConfig(NamedTuple):
@@ -252,7 +253,8 @@ class PlanarChoice(GradientChoice[PlanarSpec]):
         each = spec.cycles(self.piece, height * ceil_div(width, 8) / math.prod(self.pieces[:2]), straddling)
         waves = ceil_div(self.shape[0], target.sms)
         multiplying = waves * ceil_div(math.prod(self.pieces), self.parts.count) * each
-        busy = cost.overlapped(multiplying, cost.memory(self.problem, target)[0] * MEMORY_FACTOR, sharpness=8)
+        memory = cost.memory(self.problem, target)[0] * MEMORY_FACTOR
+        busy = cost.overlapped(multiplying, memory, sharpness=MEMORY_SHARPNESS)
         copying = len(self.views.copied) * COPY_CYCLES + self.views.nbytes / target.sms / COPY_BYTES
         around = waves * (START_CYCLES + spec.terms * spec.config.filters * STORE_CYCLES) + copying
         return cost.seconds(busy + around, target) + self.parts.join_seconds(target)

@@ -27,7 +27,7 @@ class Sliced(CudaChoice[Any]):
         return ceil_div(self.problem.batch, self.samples)
 
     def estimate(self) -> float:
-        return float((self.count - 1) * self.usual.seconds + self.last.seconds)
+        return float((self.count - 1) * self.usual.estimate() + self.last.estimate())
 
     @cached
     def steps(self) -> list[Step]:
