@@ -54,10 +54,9 @@ _VOLUMES = (  # video at 480p and 720p, and upright; scans; and clips for classi
     ([(13, 45, 45), (24, 50, 50)], 1, _ANY, 0.15),
     ([(8, *size) for size in _CLASSIFIED], 4, _CLASSIFIERS, 0.2),
 )
-_TRAINING: dict[int, tuple[Any, ...]] = {  # by rank: batches of small images, too large to copy at once
-    2: (([(7, 7), (14, 14)], 256, _CLASSIFIERS, 0.25),),
-    3: (([(7, 13, 13)], 64, _CLASSIFIERS, 0.25),),
-}
+# Batches of small images that fill large tiles, and are too large to copy at once.
+_TRAINING_IMAGES = ([(7, 7), (14, 14)], 256, _CLASSIFIERS, 0.25)
+_TRAINING_VOLUMES = ([(7, 13, 13)], 64, _CLASSIFIERS, 0.25)
 _LEAST_WEIGHT = 0.1  # a probe with less is left out
 _UNALIGNED_WEIGHT = 0.4
 _BEST_OF_A_PROBE = 4
@@ -73,7 +72,7 @@ def probes_of(layer: Layer) -> Iterator[tuple[Problem, float]]:
     margins = [(axis.window - 1) * (rank == 3 and not axis.is_padded) for axis in layer.axes]
 
     groups = _VOLUMES if rank == 3 else (*(_ONE_TAP if layer.taps == 1 else _MORE_TAPS), *_IMAGES)
-    training = _TRAINING.get(rank, ()) if isinstance(layer, FilterGradient) else ()
+    training = [_TRAINING_IMAGES] * (rank == 2) + [_TRAINING_VOLUMES] * (rank == 3 and forward is not layer)
     for group, batch, (least, most), full_weight in (*groups, *training):
         for sizes in group:
             breadth = math.sqrt(sizes[-2] * sizes[-1]) * channels
