@@ -34,6 +34,12 @@ def test_on_the_emulator(monkeypatch, name):
         runner.check(CASES[name], choice, ["integers"])
 
 
+def test_the_estimate_leaves_the_price_of_workspace_to_the_whole(monkeypatch):
+    for choice in sliced(monkeypatch, Emulator(sms=4), PLANES, "wgmma"):
+        bare = (choice.count - 1) * choice.usual.estimate() + choice.last.estimate()
+        assert choice.estimate() == bare < choice.seconds
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_on_a_gpu(monkeypatch, name):
