@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import FIRST, LAST, Case
-from runners import Gpu, hopper
+from runners import Gpu, cheapest_of_each, hopper
 
 import haloconv
 from haloconv import _backends
@@ -40,8 +40,8 @@ def test_strided_taps_in_stages_of_an_even_number(kernel, taps, stride):
     """NVRTC miscompiles the plain arithmetic for their slots, which the emulator's compiler does not."""
     runner = hopper(Gpu()) if kernel == "wgmma" else Gpu()
     case = Case(4, 32, 256, (803,) if len(taps) == 1 else (61, 67), taps, stride, 3, mode="tf32")
-    choices = {choice.spec.config.stage_taps: choice for choice in runner.choices(case, kernel)[::-1]}
-    even = [choice for count, choice in choices.items() if count % 2 == 0 and count < choice.spec.layout.access.taps]
+    choices = cheapest_of_each(runner.choices(case, kernel), lambda choice: choice.spec.config.stage_taps)
+    even = [c for c in choices if c.spec.config.stage_taps in range(2, c.spec.layout.access.taps, 2)]
     assert even
     for choice in even:
         runner.check(case, choice, ["integers"])
