@@ -89,8 +89,9 @@ def measure(gpu: str) -> None:
 
     def run(choice: Any, program: Any, addresses: dict[str, int], stream: int) -> None:
         if choice.packing:
-            program.pack(addresses["weight"], addresses["packed"], stream)
-        program.run(addresses | {"weight": addresses["packed"]} if choice.packing else addresses, stream)
+            program.pack_and_run(dict(addresses), addresses["packed"], stream)
+        else:
+            program.run(addresses, stream)
 
     try:
         for record, rows in (pair for pair in due if pair[1]):

@@ -27,10 +27,12 @@ class Job(NamedTuple):
         return ADDRESSES["weight"] + self.case.weight_offset * (4 if self.mode == "fp32" else 2)
 
 
-SHARED = Case(1, 512, 40, 40, 512, 4, 4, padding=(1, 1))  # is packed, and has stream-K, on both cards
+SHARED = Case(1, 512, 40, 40, 512, 4, 4, padding=(1, 1))  # packs its own filter, and has stream-K, on both cards
+LARGE_FILTER = Job(Case(1, 1024, 19, 19, 1024, 2, 2), "mixed")  # is packed by a launch of its own
 JOBS = {
     "h100": {
         "stream-K": Job(SHARED, "mixed"),
+        "large filter": LARGE_FILTER,
         "picked": Job(Case(1, 1280, 16, 16, 1280, 3, 3, padding=(1, 1)), "tf32"),
         "ragged": Job(Case(2, 128, 9, 7, 64, 3, 3, (2, 2), (1, 1), op="transposed"), "fp16"),
         "slices": Job(Case(256, 512, 7, 7, 512, 3, 3, padding=(1, 1), op="filter_gradient"), "fp16"),
@@ -44,6 +46,7 @@ JOBS = {
     },
     "rtx4090": {
         "stream-K": Job(SHARED, "mixed"),
+        "large filter": LARGE_FILTER,
         "misaligned": Job(replace(SHARED, weight_offset=3), "mixed"),
         "cwhn": Job(Case(1, 4, 9, 8, 6, 3, 2, cwhn=True), "fp32"),
         "input gradient": Job(Case(2, 4, 9, 8, 6, 3, 3, (2, 2), op="input_gradient"), "tf32"),

@@ -89,7 +89,8 @@ def test_the_jobs_have_every_kind_of_launch(exported, from_python):
     names = {
         job: [each.name.removeprefix("haloconv_") for each in launches_in(text)] for job, text in from_python[1].items()
     }
-    assert names["stream-K"] == ["pack", "halo"] * 2
+    assert names["stream-K"] == ["halo", "pack", "halo"]
+    assert names["large filter"] == ["pack", "halo"] * 2
     if exported[0] == "h100":
         assert {"channels_last", "join_parts"} < set(names["copies and join"])
         assert names["picked"] == ["halo"] and names["ragged"] == ["pack", "halo"]
@@ -101,10 +102,10 @@ def test_the_jobs_have_every_kind_of_launch(exported, from_python):
 
 def test_with_fewer_sms_no_block_waits_for_another(exported, from_python):
     (card, bundle), (token, expected) = exported, from_python
-    at = launches_in(expected["stream-K"])[1].parameter.index(token)
+    at = launches_in(expected["stream-K"])[0].parameter.index(token)
 
     def halo_launch(sms):
-        launch = launches_in(by_job(card, run(caller(card), bundle, env=on_mock(card, sms)).stdout)["stream-K"])[1]
+        launch = launches_in(by_job(card, run(caller(card), bundle, env=on_mock(card, sms)).stdout)["stream-K"])[-1]
         return launch.code, int.from_bytes(bytes.fromhex(launch.parameter[at - 16 : at]), "little")
 
     planned = c_programs.CARDS[card].sms

@@ -30,7 +30,7 @@ def _extents(problem):
     return {name: array.extent for name, array in arrays.items()}
 
 
-class _Program:
+class _Program(_backends.Program):
     def __init__(self, choice):
         self._choice = choice
 

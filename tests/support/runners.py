@@ -28,6 +28,7 @@ from cases import POISON, Case, Placed, Values, expected, poisoned
 from haloconv import _backends
 from haloconv._backends import Choice
 from haloconv._backends.cuda.common.target import CARDS
+from haloconv._backends.cuda.halo.spec import READY_TOKEN
 from haloconv._backends.vulkan import adapter
 from haloconv._backends.vulkan.memory import Allocation
 from haloconv._core import reference
@@ -37,7 +38,14 @@ from haloconv._planning.shortlist import shortlist
 from haloconv._planning.transposed_choice import Phased
 
 
+def assert_no_flag_is_set(scratch: np.ndarray) -> None:
+    """The next launch there would take it for its own."""
+    assert READY_TOKEN.to_bytes(8, "little")[2:] not in scratch.tobytes(), "a flag was left set"
+
+
 class Runner(ABC):
+    packs_ahead = False  # as `Plan.pack` does, in a launch of its own
+
     def __init__(self, backend: str, target: Any = None) -> None:
         self.backend = _backends.load(backend)
         self.target = target or self.backend.target(0)
@@ -91,16 +99,21 @@ class Emulator(Runner):
     def run_step(self, choice: Any, pointers: dict[str, emulator.Pointer]) -> None:
         if choice.workspace_bytes:
             pointers["workspace"] = emulator.Pointer(poisoned(choice.workspace_bytes))
-        if choice.pack_launch:
-            packed = emulator.Pointer(poisoned(choice.packed_bytes))
-            emulator.run(choice.pack_launch, self.target, weight=pointers["weight"], output=packed)
-            pointers["weight"] = packed
+        if choice.packing:
+            weight, pointers["weight"] = pointers["weight"], emulator.Pointer(poisoned(choice.packed_bytes))
+            if choice.packs_itself and not self.packs_ahead:
+                pointers["unpacked"] = weight
+            else:
+                emulator.run(choice.pack_launch, self.target, weight=weight, output=pointers["weight"])
         self.run_launches(choice, pointers)
+        for name in {"weight", "workspace"} & set(pointers):
+            assert_no_flag_is_set(pointers[name].memory)
 
     def run_launches(self, choice: Any, pointers: dict[str, emulator.Pointer]) -> None:
         for launch, moved in choice.steps:
             places = {name: pointers[of]._replace(origin=pointers[of].origin + at) for name, (of, at) in moved.items()}
-            emulator.run(launch, self.target, **pointers | places)
+            writable = emulator.WRITABLE + ("weight",) * ("unpacked" in pointers)
+            emulator.run(launch, self.target, writable, **pointers | places)
 
 
 class Device(Runner):
@@ -122,10 +135,13 @@ class Device(Runner):
         at |= {name: address + guard for name, (_, address) in scratch.items()}
 
         program = planner.build(self.backend, choice, 0)
-        if choice.packing is not None:
+        if choice.packing is None:
+            program.run(at, 0)
+        elif self.packs_ahead:
             program.pack(at["weight"], at["packed"], 0)
-            at["weight"] = at["packed"]
-        program.run(at, 0)
+            program.run(at | {"weight": at["packed"]}, 0)
+        else:
+            program.pack_and_run(at, at["packed"], 0)
         for name, placed in arrays.items():
             after = self.download(copies[placed][0])
             assert placed is arrays["output"] or (after == placed.allocation).all(), f"{name} was written"
@@ -133,6 +149,7 @@ class Device(Runner):
         for name, (memory, _) in scratch.items():
             after = self.download(memory)
             assert {*after[:guard], *after[-guard:]} == {POISON}, f"bytes around the {name} buffer were written"
+            assert_no_flag_is_set(after)
 
 
 class Cpu(Device):

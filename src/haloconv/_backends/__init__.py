@@ -85,6 +85,12 @@ class Program(Protocol):
     def run(self, addresses: Addresses, stream: int) -> None:
         """The "weight" is the packed filter where the choice has a packing."""
 
+    def pack_and_run(self, addresses: Addresses, packed: int, stream: int) -> None:
+        """Both, for a "weight" of the planned alignment and a `packed` that serves one call. It changes `addresses`."""
+        self.pack(addresses["weight"], packed, stream)
+        addresses["weight"] = packed
+        self.run(addresses, stream)
+
 
 class Backend(Hashable, Protocol):
     """A back end is a module with these names."""

@@ -65,14 +65,19 @@ def _record(
 
         return note
 
+    def noted(method: Callable[..., None], *arguments: Any) -> tuple[Step, ...]:
+        steps.clear()
+        method(*arguments, 0)
+        return tuple(steps)
+
     recorder = SimpleNamespace(build=lambda part, ordinal: CudaProgram(adapt(part), ready))
     program, storage = planner.build(cast(Backend, recorder), choice, 0), request.storage
     addresses = {name: starts[name] for name in (*storage, "workspace")}
-    if choice.packing is not None:
-        program.pack(starts["weight"], starts["packed"], 0)
-        addresses["weight"] = starts["packed"]
-    packs = len(steps)
-    program.run(addresses, 0)
+    if choice.packing is not None:  # the C runtime launches the packer itself, unless the run needs none
+        pack = noted(program.pack, starts["weight"], starts["packed"])
+        run = tuple(step for step in noted(program.pack_and_run, addresses, starts["packed"]) if step not in pack)
+    else:
+        pack, run = (), noted(program.run, addresses)
     sizes = {name: math.prod(array.shape) * ITEM_BYTES[array.dtype] for name, array in storage.items()}
     return Recording(
         request.key,
@@ -81,8 +86,8 @@ def _record(
         choice.packed_bytes,
         _backends.workspace_offset(choice),
         choice.workspace_bytes,
-        tuple(steps[:packs]),
-        tuple(steps[packs:]),
+        pack,
+        run,
     )
 
 

@@ -121,7 +121,7 @@ class Phased:
         return lines | ({"filter": "packed by each part, on every call"} if packs else {})
 
 
-class PhasedProgram:
+class PhasedProgram(Program):
     def __init__(self, phased: Phased, programs: Sequence[Program], regrouping: Program | None) -> None:
         self._regrouping = regrouping
         self._parts = [
@@ -137,6 +137,7 @@ class PhasedProgram:
         for starts, packed_bytes, program in self._parts:
             own = addresses | {name: addresses[name] + start for name, start in starts.items()}
             if packed_bytes:
-                program.pack(own["weight"], own["workspace"], stream)
-                own["weight"], own["workspace"] = own["workspace"], own["workspace"] + packed_bytes
-            program.run(own, stream)
+                own["workspace"] += packed_bytes
+                program.pack_and_run(own, addresses["workspace"], stream)
+            else:
+                program.run(own, stream)

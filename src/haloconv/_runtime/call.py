@@ -192,10 +192,10 @@ class Call:
             if self._new_scratch:
                 _owner, scratch = self._new_scratch()  # freed on return, which its allocator orders after the kernels
                 addresses["workspace"] = scratch + self._packed_bytes
-                if self._packs:
-                    program.pack(addresses["weight"], scratch, stream)
-                    addresses["weight"] = scratch
-            program.run(addresses, stream)
+            if self._packs:
+                program.pack_and_run(addresses, scratch, stream)
+            else:
+                program.run(addresses, stream)
             self.wait_if_unordered()
         if given is not None:
             self.library.mark_written(given)

@@ -50,8 +50,9 @@ def measure(call: Call, addresses: Addresses, choices: list[Choice]) -> list[flo
 
     def run(choice: Choice, program: Program, stream: int) -> None:
         if choice.packing:
-            program.pack(own["weight"], packed, stream)
-        program.run(own | {"weight": packed} if choice.packing else own, stream)
+            program.pack_and_run(dict(own), packed, stream)
+        else:
+            program.run(own, stream)
 
     runs = [functools.partial(run, *pair) for pair in zip(choices, programs, strict=True)]
     return call.backend.measure(runs, choices[0].seconds, ordinal, call.stream())

@@ -47,9 +47,9 @@ def check(runner, case, choice, program):
     for name, part in memory.items():
         driver.checked(driver.cu.cuMemcpyHtoD(at[name], part.ctypes.data, part.size))
     if choice.packing:
-        program.pack(at["weight"], at["packed"], 0)
-        at["weight"] = at["packed"]
-    program.run(at, 0)
+        program.pack_and_run(at, at["packed"], 0)
+    else:
+        program.run(at, 0)
     driver.checked(driver.cu.cuMemcpyDtoH(memory["output"].ctypes.data, at["output"], sizes["output"]))
     assert not (wrong := reference.first_wrong(arrays["output"].array, result, allowed)), (
         wrong,

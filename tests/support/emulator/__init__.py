@@ -18,9 +18,9 @@ from emulator.build import EmulatorError
 from haloconv._backends.cuda.common.launch import MAP_BYTES, Launch
 from haloconv._backends.cuda.common.target import Target
 
-__all__ = ["EmulatorError", "Pointer", "run"]
+__all__ = ["WRITABLE", "EmulatorError", "Pointer", "run"]
 
-_WRITABLE = ("output", "workspace", "moments")
+WRITABLE = ("output", "workspace", "moments")
 _SANITIZER_OPTIONS = "detect_leaks=0:detect_stack_use_after_return=0:handle_sigill=1:print_legend=0"
 _ENDLESS_SECONDS = 300
 
@@ -52,7 +52,7 @@ def _check_limits(launch: Launch, target: Target, pointers: Mapping[str, Pointer
             raise EmulatorError(f"{map} breaks the rule that {'; '.join(broken)}")
 
 
-def run(launch: Launch, target: Target, writable: tuple[str, ...] = _WRITABLE, **pointers: Pointer) -> None:
+def run(launch: Launch, target: Target, writable: tuple[str, ...] = WRITABLE, **pointers: Pointer) -> None:
     """Runs one launch, and updates the `writable` memory. The keywords are the launch's pointers, and others."""
     pointers = {name: pointers[name] for name in launch.pointers if name in pointers}
     _check_limits(launch, target, pointers)

@@ -99,10 +99,4 @@ void store_shared(u32 to, const void* value, int bytes) {
   copy_word(&shared[to - SHARED_BASE], value, bytes);
 }
 
-void wait_until_published(const u64* flag, u64 token) {
-  u64 value;
-  load_global(&value, flag, sizeof value);
-  if (value != token) fail("deadlock: waits for a flag that no earlier block has published");
-}
-
 }  // namespace emulator

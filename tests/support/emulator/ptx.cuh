@@ -132,8 +132,26 @@ DEVICE void store_shared(u32 to, Bits<BYTES> v) {
   emulator::store_shared(to, v.word, emulator::width<BYTES>());
 }
 
+DEVICE void prefetch_global(const void*) {}
+
 DEVICE void publish(u64* flag, u64 token) { emulator::store_global(flag, &token, sizeof token); }
-using emulator::wait_until_published;
+DEVICE u64 acquire(const u64* flag) {
+  u64 seen;
+  emulator::load_global(&seen, flag, sizeof seen);
+  return seen;
+}
+DEVICE void publish_bits(u64* flags, u64 bits) { publish(flags, acquire(flags) | bits); }
+DEVICE void wait_until_published(const u64* flag, u64 token) {
+  if (acquire(flag) != token) emulator::fail("deadlock: waits for a flag that no earlier block has published");
+}
+DEVICE u64 count_up(u64* counter) {
+  const u64 before = acquire(counter);
+  publish(counter, before + 1);
+  return before;
+}
+DEVICE void replace_word(u64* word, u64 seen, u64 value) {
+  if (acquire(word) == seen) publish(word, value);
+}
 
 // ---- Asynchronous copies.
 
@@ -198,6 +216,7 @@ DEVICE void fence_async_proxy() {
   emulator::needs(emulator::HOPPER);
   emulator::fence_async_proxy();
 }
+DEVICE void fence_async_proxy_global() { emulator::needs(emulator::HOPPER); }
 
 struct Corner {
   int at[5];

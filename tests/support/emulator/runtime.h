@@ -38,7 +38,6 @@ void load_global(void* value, const void* from, int bytes);
 void store_global(void* to, const void* value, int bytes);
 void load_shared(void* value, u32 from, int bytes);
 void store_shared(u32 to, const void* value, int bytes);
-void wait_until_published(const u64* flag, u64 token);
 void fence_async_proxy();
 
 // barriers.cpp

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from haloconv import _backends
 from haloconv._backends import Addresses
 from haloconv._backends.cpu import compiler, records, threads
 from haloconv._backends.cpu.blocking import comes_from_afar
@@ -30,7 +31,7 @@ from haloconv._core.problem import Problem, round_up
 _LONG_SECONDS = 0.1  # shorter work ends before anyone misses a Ctrl-C
 
 
-class Program:
+class Program(_backends.Program):
     """It is immutable: all that a call changes is in that call's job block and workspace."""
 
     def __init__(self, choice: Choice, entry: int, schedule: Any, owners: Any, packer: "Program | None" = None) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from haloconv import _backends
 from haloconv._backends import Addresses
 from haloconv._backends.vulkan import memory, shader
 from haloconv._backends.vulkan.adapter import Adapter, Binding, Kernel
@@ -19,7 +20,7 @@ def _binding(operand: Operand, buffer: Any, start: int) -> Binding:
     return Binding(buffer, start + first, last - first)
 
 
-class Program:
+class Program(_backends.Program):
     def __init__(self, choice: Choice[Any], adapter: Adapter) -> None:
         self._choice, self._adapter = choice, adapter
         self._steps: dict[tuple[Any, ...], Split | list[tuple[Piece, Kernel]]] = {}

@@ -40,7 +40,7 @@ typedef struct {
   uint64_t input_bytes, filter_bytes, bias_bytes, output_bytes, packed_bytes;
   uint64_t workspace_offset;  // past a filter that is packed for one call
   uint64_t workspace_bytes;
-  Span pack, run;  // launches
+  Span pack, run;  // launches. If a patch of `run` names the filter, `run` packs that itself, unless it is null.
 } Plan;
 
 typedef struct {
@@ -51,7 +51,7 @@ typedef struct {
 
 typedef struct {
   uint64_t place;   // in the parameter, in bytes
-  uint64_t array;   // or TOKEN, for stream-K's ready token
+  uint64_t array;   // or TOKEN, for the value of the flags between blocks
   uint64_t offset;  // from the array's start, modulo 2^64
   uint64_t map;     // 0 to write that address; else 1 + the row of the tensor map to make of it
 } Patch;

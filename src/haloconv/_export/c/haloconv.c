@@ -111,10 +111,8 @@ size_t haloconv_packed_bytes(const haloconv_plan* plan) { return plan ? (size_t)
 
 // Launching
 
-static const Span NO_LAUNCHES = {0, 0};
-
-// Stream-K's flags lie in a workspace that may hold anything, so a token must be unlike all data and earlier tokens.
-// Odd numbers times an odd constant are distinct, never zero, and scattered.
+// Flags between blocks lie in a workspace that may hold anything, so a token must be unlike all data and earlier
+// tokens. Odd numbers times an odd constant are distinct, never zero, and scattered.
 static uint64_t new_token(haloconv_bundle* bundle) { return (2 * COUNT_UP(&bundle->tokens) + 1) * 0x9E3779B97F4A7C15u; }
 
 static haloconv_status launch_one(haloconv_bundle* bundle, const Launch* launch, const uint64_t* addresses,
@@ -146,17 +144,14 @@ static haloconv_status launch_one(haloconv_bundle* bundle, const Launch* launch,
 }
 
 // In the bundle's context, whichever is the thread's.
-static haloconv_status launch_all(haloconv_bundle* bundle, Span pack, Span run, const uint64_t* addresses,
-                                  void* stream) {
+static haloconv_status launch_all(haloconv_bundle* bundle, Span launches, const uint64_t* addresses, void* stream) {
   const Driver* driver = &bundle->driver;
   void* current;
   RETURN_IF_FAILED(CALL(driver, cuCtxGetCurrent, &current));
   if (current != bundle->context) RETURN_IF_FAILED(CALL(driver, cuCtxPushCurrent, bundle->context));
   haloconv_status status = HALOCONV_OK;
-  for (uint64_t i = 0; i < pack.count + run.count && status == HALOCONV_OK; i++) {
-    const uint64_t row = i < pack.count ? pack.first + i : run.first + (i - pack.count);
-    status = launch_one(bundle, &bundle->tables.launches[row], addresses, stream);
-  }
+  for (uint64_t i = 0; i < launches.count && status == HALOCONV_OK; i++)
+    status = launch_one(bundle, &bundle->tables.launches[launches.first + i], addresses, stream);
   if (current != bundle->context) driver->cuCtxPopCurrent(&current);
   return status;
 }
@@ -201,7 +196,7 @@ haloconv_status haloconv_pack(const haloconv_plan* plan, const void* filter, voi
   const uint64_t bytes[ARRAYS] = {[AT_FILTER] = record->filter_bytes, [AT_PACKED] = record->packed_bytes};
   RETURN_IF_FAILED(check_arrays(record, addresses, bytes));
   RETURN_IF_FAILED(check_written(AT_PACKED, addresses, bytes));
-  return launch_all(plan->bundle, record->pack, NO_LAUNCHES, addresses, stream);
+  return launch_all(plan->bundle, record->pack, addresses, stream);
 }
 
 haloconv_status haloconv_run(const haloconv_plan* plan, const haloconv_arrays* arrays, void* stream) {
@@ -228,6 +223,7 @@ haloconv_status haloconv_run(const haloconv_plan* plan, const haloconv_arrays* a
   if (record->packed_bytes && !is_packed) {
     addresses[AT_PACKED] = addresses[AT_WORKSPACE];
     addresses[AT_WORKSPACE] += record->workspace_offset;
+    if (!plan->run_reads_filter) RETURN_IF_FAILED(launch_all(plan->bundle, record->pack, addresses, stream));
   }
-  return launch_all(plan->bundle, is_packed ? NO_LAUNCHES : record->pack, record->run, addresses, stream);
+  return launch_all(plan->bundle, record->run, addresses, stream);
 }

@@ -8,6 +8,7 @@ typedef struct {
 struct haloconv_plan {
   const Plan* record;
   haloconv_bundle* bundle;
+  int run_reads_filter;  // and so packs it, if need be
 };
 
 struct haloconv_bundle {
@@ -52,6 +53,15 @@ static haloconv_status choose_card(haloconv_bundle* bundle, const char* name, in
               major, minor, shared_bytes / 1024, name, others);
 }
 
+static int run_reads_filter(const Tables* tables, const Plan* plan) {
+  for (uint64_t i = 0; i < plan->run.count; i++) {
+    const Span patches = tables->launches[plan->run.first + i].patches;
+    for (uint64_t j = 0; j < patches.count; j++)
+      if (tables->patches[patches.first + j].array == AT_FILTER) return 1;
+  }
+  return 0;
+}
+
 // Of each key's plans, the first that this GPU has the SMs for.
 static haloconv_status choose_plans(haloconv_bundle* bundle) {
   const Span span = bundle->card->plans;
@@ -62,7 +72,7 @@ static haloconv_status choose_plans(haloconv_bundle* bundle) {
   for (uint64_t i = 0; i < span.count; i++) {
     const Plan* plan = &bundle->tables.plans[span.first + i];
     if (plan->least_sms > (uint64_t)sms || (last && !memcmp(&last->key, &plan->key, sizeof(Key)))) continue;
-    bundle->plans[bundle->plan_count++] = (haloconv_plan){last = plan, bundle};
+    bundle->plans[bundle->plan_count++] = (haloconv_plan){last = plan, bundle, run_reads_filter(&bundle->tables, plan)};
   }
   return HALOCONV_OK;
 }

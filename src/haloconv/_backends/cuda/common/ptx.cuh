@@ -133,6 +133,9 @@ DEVICE Bits<BYTES> load_global(const void* from, bool wanted = true) {
   return v;
 }
 
+// Brings a line into the L2 cache, which all SMs' stores go through. So it need not wait for the predecessor.
+DEVICE void prefetch_global(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 // It is predicated too: behind a branch, each store would work out its whole address anew.
 template <int BYTES>
 DEVICE void store_global(void* to, Bits<BYTES> v, bool wanted = true) {
@@ -184,9 +187,26 @@ DEVICE void store_shared(u32 to, Bits<BYTES> v) {
 DEVICE void publish(u64* flag, u64 token) {
   asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(flag), "l"(token) : "memory");
 }
+DEVICE void publish_bits(u64* flags, u64 bits) {
+  asm volatile("red.release.gpu.global.or.b64 [%0], %1;" ::"l"(flags), "l"(bits) : "memory");
+}
+DEVICE u64 acquire(const u64* flag) {
+  u64 seen;
+  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
+  return seen;
+}
 DEVICE void wait_until_published(const u64* flag, u64 token) {
-  for (u64 seen = ~token; seen != token;)
-    asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
+  while (acquire(flag) != token) continue;
+}
+// Adds one, and gives the value before. It both publishes and acquires.
+DEVICE u64 count_up(u64* counter) {
+  u64 before;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(counter) : "memory");
+  return before;
+}
+// Unless another thread has changed it since it was `seen`. It publishes nothing else.
+DEVICE void replace_word(u64* word, u64 seen, u64 value) {
+  asm volatile("atom.relaxed.gpu.global.cas.b64 %0, [%1], %0, %2;" : "+l"(seen) : "l"(word), "l"(value) : "memory");
 }
 
 // ---- Asynchronous copies of 4, 8 or 16 bytes a thread (Ampere and later).
@@ -321,6 +341,8 @@ DEVICE void barrier_arrive_after_copies(u32 barrier) {
 
 // Stands between ordinary accesses to shared memory, loads too, and later ones of the TMA or wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// And between ordinary stores to global memory, once this thread has acquired them, and its later loads by the TMA.
+DEVICE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Every tensor map has five axes, innermost first. Elements outside it load as zeros and are not stored.
 struct Corner {

@@ -140,6 +140,11 @@ class CudaChoice(ABC, Generic[Spec]):
         return self.spec.packing
 
     @property
+    def packs_itself(self) -> bool:
+        """Whether `launch`, given the filter as "unpacked", does the work of `pack_launch` for one call."""
+        return False
+
+    @property
     def pack_launch(self) -> Launch | None:
         return self.packing.launch(self.spec.layer) if self.packing else None
 

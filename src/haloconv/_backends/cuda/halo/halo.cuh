@@ -6,6 +6,18 @@
 #include "halo/loaders.cuh"
 #include "halo/staged_epilogue.cuh"
 #include "halo/stream_k.cuh"
+#ifdef PACKS
+#include "halo/packing.cuh"
+#else
+struct SlicePacking {
+  const Params& params;
+  DEVICE void init() const {}
+  DEVICE void pack() const { wait_for_predecessor(); }
+  DEVICE void wait_for_own_slice() const {}
+  DEVICE void wait_for_all_slices(int) const {}
+  DEVICE void leave() const {}
+};
+#endif
 
 DEVICE void produce_filters(const Params& params, int thread) {
   FilterRing ring = filter_ring();
@@ -38,7 +50,7 @@ DEVICE void produce_halos(const Params& params, int thread) {
       int count = segment.end_chunk - segment.first_chunk;
       if constexpr (HAS_OUTER_TAPS) count = lesser(count, int(params.tiling.tap_chunks.value) - chunk);
       loader.seek(params, tile);
-      if (is_first) wait_for_predecessor();
+      if (is_first) wait_for_predecessor(), SlicePacking{params}.wait_for_own_slice();
 #pragma unroll 1
       for (const int end = chunk + count; chunk < end; chunk++, ring.advance()) loader.load(params, chunk, ring);
       segment.first_chunk += count;
@@ -178,12 +190,14 @@ DEVICE void consume(const Params& params, const Consumer& consumer) {
 KERNEL(Config::THREADS, Config::RESIDENT_BLOCKS) haloconv_halo(const GRID_CONSTANT Params params) {
   constexpr int CONSUMER_WARPS = Config::CONSUMERS * WARPS_PER_CONSUMER;
   const int warp = warp_uniform(thread_index() / 32);
+  const SlicePacking packing = {params};
   if (thread_index() == 0) {
     halo_ring().init(HaloLoader::ARRIVALS, CONSUMER_WARPS * RELEASING_LANES);
     raw_ring().init(1, HaloLoader::ARRIVALS / 32);
     filter_ring().init(FilterLoader::THREADS, CONSUMER_WARPS * RELEASING_LANES);
     for (int i = 0; Config::TMA_RESIDUAL && i < Config::CONSUMERS * Config::STAGING_BUFFERS; i++)
       barrier_init(residual_barriers() + 8 * i, 1);
+    packing.init();
     if constexpr (Config::WGMMA) {
       fence_async_proxy();
       tensor_prefetch_map(params.filter_map);
@@ -195,14 +209,17 @@ KERNEL(Config::THREADS, Config::RESIDENT_BLOCKS) haloconv_halo(const GRID_CONSTA
 
   if (warp < CONSUMER_WARPS) {
     if constexpr (Config::CONSUMER_REGISTERS > 0) claim_registers<Config::CONSUMER_REGISTERS>();
-    wait_for_predecessor();
+    packing.pack();
     consume(params, {warp / WARPS_PER_CONSUMER, thread_index() % THREADS_PER_CONSUMER});
   } else {
     if constexpr (Config::CONSUMER_REGISTERS > 0) release_registers<Config::PRODUCER_REGISTERS>();
     const int thread = thread_index() - 32 * CONSUMER_WARPS;
     if (warp == CONSUMER_WARPS) {
       wait_for_predecessor();
-      if (thread < FilterLoader::THREADS) produce_filters(params, thread);
+      packing.wait_for_all_slices(thread);
+      if (thread >= FilterLoader::THREADS) return;  // if they came back, ptxas would use no uniform registers
+      produce_filters(params, thread);
+      if (thread == 0) packing.leave();
     } else if (HaloLoader::employs(thread - 32)) {
       produce_halos(params, thread - 32);
     }

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from haloconv._backends.cuda.halo.access import ASYNC, REWRITING, TMA, TRANSPOSING, Access, Use
+from haloconv._backends.cuda.halo.access import ASYNC, REGISTERS, REWRITING, TMA, TRANSPOSING, Access, Use
 from haloconv._backends.cuda.halo.tiling import FLAT, Shape, Tiling, reach
+from haloconv._backends.cuda.pack import lies_across
 from haloconv._core.caches import cached
 from haloconv._core.problem import ceil_div, round_up
 
@@ -115,6 +116,17 @@ class Layout:
             most += most // 2
         return min(max(shape.piece_pixels - (32 if is_flat else round_up(LEAST_BOX_PIXELS, 16)), 0), most)
 
+    @cached
+    def can_pack(self) -> bool:
+        """Whether the kernel has `packing.cuh`. That needs the caller's own taps, and writes no scales.
+
+        Its blocks take longer to meet than a launch takes to follow another. That is hidden only behind a slow first
+        halo, and only where the filter's rows can be read along their length.
+        """
+        access = self.access
+        is_plain = access.packing is not None and not (access.is_fp8 or access.subpixel or access.joins_row_taps)
+        return is_plain and self.config.loader in (TRANSPOSING, REGISTERS) and not lies_across(access.layer.weight)
+
     # ---- Shared memory. Stages start at multiples of 1024 bytes, the period of the widest swizzle.
 
     @cached
@@ -195,7 +207,7 @@ class Layout:
     @cached
     def shared_bytes(self) -> int:
         config = self.config
-        barriers = config.halo_stages + config.filter_stages + config.raw_stages
+        barriers = config.halo_stages + config.filter_stages + config.raw_stages + self.can_pack
         return self.barriers_offset + BARRIER_BYTES * (
             barriers + config.shape.consumers * self.access.tma_residual(config.shape)
         )

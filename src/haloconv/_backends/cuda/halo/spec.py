@@ -11,12 +11,12 @@ from haloconv._backends.cuda.common.alignment import alignment_of
 from haloconv._backends.cuda.common.launch import Copy, TensorMap
 from haloconv._backends.cuda.common.source import Config, Setting, wgmma_macros
 from haloconv._backends.cuda.common.spec import CudaChoice, CudaSpec
-from haloconv._backends.cuda.halo import cost, maps
+from haloconv._backends.cuda.halo import cost, maps, packing
 from haloconv._backends.cuda.halo.access import LOADERS, REGISTERS, TRANSPOSING, access_of
 from haloconv._backends.cuda.halo.grid import Grid
 from haloconv._backends.cuda.halo.layout import HaloConfig, Layout
 from haloconv._backends.cuda.halo.tiling import FLAT, launched, phases, planes_of
-from haloconv._backends.cuda.pack import Packing
+from haloconv._backends.cuda.pack import Packing, Tasks
 from haloconv._core.caches import cached
 from haloconv._core.layers import layer_of
 from haloconv._core.problem import Problem, ceil_div, round_up
@@ -119,6 +119,11 @@ class HaloSpec(CudaSpec[HaloConfig]):
     def rates(self) -> cost.Rates:
         return cost.rates(self.layout)
 
+    @cached
+    def pack_tasks(self) -> Tasks | None:
+        """Where the kernel can pack its own filter."""
+        return packing.tasks_of(self.layout)
+
     @property
     def file(self) -> str:
         return f"halo/{self.kernel}.cu"
@@ -127,7 +132,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
     def macros(self) -> str:
         most = self.layout.access.wgmma_columns(self.config.shape)
         own = wgmma_macros(*range(most - self.layout.most_spare_pixels, most + 1, 16)) if self.kernel == "wgmma" else ""
-        return f"#define ARCH {self.target.capability}\n{own}"
+        return f"#define ARCH {self.target.capability}\n{own}" + "#define PACKS\n" * bool(self.pack_tasks)
 
     @property
     def tile(self) -> tuple[int, int, int, int]:
@@ -172,6 +177,7 @@ class HaloSpec(CudaSpec[HaloConfig]):
             "LINE_BYTES": layout.line_bytes,
             "STAGING_BUFFERS": config.staging_buffers,
             "STAGING_OFFSET": layout.staging_offset,
+            **({"Packing": self.pack_tasks.constants} if self.pack_tasks else {}),
         }
 
     def bind(self, problem: Problem) -> CudaChoice[Any] | None:
@@ -268,7 +274,25 @@ class HaloChoice(CudaChoice[HaloSpec]):
         return self.grid.blocks, self.spec.layout.threads, self.spec.layout.shared_bytes
 
     def values(self, large: bool) -> tuple[int, ...]:
-        return loader_values(self.spec.layout, self.problem, self.grid, large)
+        tasks = self.spec.pack_tasks
+        own = (*tasks.values(large), *self._slices(tasks).values) if tasks else ()
+        return loader_values(self.spec.layout, self.problem, self.grid, large) + own
+
+    def _slices(self, tasks: Tasks) -> packing.Slices:
+        return packing.Slices.of(self.spec.layout, tasks, self.grid.blocks)
+
+    @property
+    def pointers(self) -> tuple[str, ...]:
+        return ("unpacked",) * bool(self.spec.pack_tasks) + super().pointers
+
+    @property
+    def packs_itself(self) -> bool:
+        tasks = self.spec.pack_tasks
+        return tasks is not None and self._slices(tasks).suit(self.seconds)
+
+    @property
+    def packed_bytes(self) -> int:
+        return super().packed_bytes + packing.MARK_BYTES * self.spec.layout.can_pack
 
     @property
     def maps(self) -> tuple[TensorMap | None, ...]:

@@ -28,6 +28,10 @@
 //
 // Where a transposed convolution's phases are RAGGED, a tile keeps to one, and leaves out the taps that it lacks.
 #include "common/steps.cuh"
+#include "common/units.cuh"
+#ifdef PACKS
+#include "pack/tasks.cuh"
+#endif
 
 using Operand = Config::Operand;
 constexpr bool HAS_DEPTH = Config::RANK == 3;
@@ -67,8 +71,15 @@ struct alignas(64) Params {
 #else
   static constexpr TensorMap filter_map = {}, input_map = {}, output_map = {}, residual_map = {};  // never used
 #endif
+#ifdef PACKS
+  const Weight* unpacked;  // null if `problem.weight` is packed already
+#endif
   Problem problem;
   Tiling tiling;
+#ifdef PACKS
+  Packer packer;
+  i64 slices, slice_tasks, patience;  // see `packing.cuh`
+#endif
 };
 #endif
 

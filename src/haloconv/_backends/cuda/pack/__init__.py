@@ -6,12 +6,17 @@ from dataclasses import dataclass
 
 from haloconv._backends.cuda.common import geometry, params
 from haloconv._backends.cuda.common.launch import Launch
-from haloconv._backends.cuda.common.source import Setting, stub
+from haloconv._backends.cuda.common.source import Setting, Struct, stub
 from haloconv._core.problem import Axis, Digit, Operand, Problem, ceil_div, round_up
 from haloconv._core.strides import widest_run
 
 _THREADS = 128
 _MOST_THREAD_TAPS = 27  # a thread holds a unit of each in its registers
+
+
+def lies_across(weight: Operand) -> bool:
+    """Whether its filters are closer together than its channels, as those of a transposed convolution are."""
+    return 0 < abs(weight.strides[0]) < abs(weight.strides[1])
 
 
 @dataclass(frozen=True)
@@ -71,40 +76,70 @@ class Packing:
         output = Operand(weight.dtype, (1, weight.shape[0], *[1] * len(axes)), (0,) * len(weight.shape))
         digits = tuple(Digit(d.base, d.axis * bool(d.short), short=d.short) for d in self.digits)
         problem = Problem(axes, weight, weight, output, groups=groups, digits=digits)
-        matrix = geometry.dense_terms(weight, channels_fastest=False)
-        wide = (
-            matrix is not None
-            and not (weight.folds or self.tap_places)
-            and self.taps <= _MOST_THREAD_TAPS
-            and self.channels % self._step_channels == 0
-            and widest_run(matrix, 1) >= min(16 // weight.item_bytes, self.unit_channels)
-        )
-        thread_taps = math.prod(weight.shape[2:]) if wide or self.subpixel else 1
-        units = round_up(self.channels, self._step_channels) // self.unit_channels
-        tasks = weight.shape[0] * math.prod(weight.shape[2:]) // thread_taps * units
-        large = params.is_large(problem, tasks)
+        tasks = self.tasks(weight)
+        large = params.is_large(problem, tasks.count)
         settings: dict[str, Setting] = {
             **params.layer_constants(problem, large),
             "Operand": self.operand,
             "PLANES": self.planes,
             "THREADS": _THREADS,
             "SUBPIXEL": self.subpixel,
-            "WIDE_LOADS": wide,
-            "THREAD_TAPS": thread_taps,
-            "ACROSS_FILTERS": 0 < abs(weight.strides[0]) < abs(weight.strides[1]),
-            "FILTERS_FASTEST": abs(weight.strides[0]) == 1,
-            "REORDERS_TAPS": bool(self.tap_places),
-            "TAP_PLACE": self.tap_places or (0,),
+            "Packing": tasks.constants,
         }
-        counts = units, weight.shape[0]
-        own = (*params.divisors(counts, large), tasks, self.plane_bytes)
-        values = params.problem_values(problem, large) + own
         return Launch(
             "haloconv_pack",
             stub("pack/pack.cu", settings),
-            self.filters if self.is_fp8 else ceil_div(tasks, _THREADS),
+            self.filters if self.is_fp8 else ceil_div(tasks.count, _THREADS),
             _THREADS,
             _THREADS // 8 * self.is_fp8,
             params.problem_pointers(problem),
-            values,
+            params.problem_values(problem, large) + tasks.values(large),
         )
+
+    def tasks(self, weight: Operand, registers: float = math.inf) -> "Tasks":
+        """For threads that may fill so many registers with the filter's elements."""
+        matrix = geometry.dense_terms(weight, channels_fastest=False)
+        wide = (
+            matrix is not None
+            and not (weight.folds or self.tap_places)
+            and self.taps <= _MOST_THREAD_TAPS
+            and self.taps * self.unit_channels * max(weight.item_bytes, 3) <= 4 * registers  # some halves get unpacked
+            and self.channels % self._step_channels == 0
+            and widest_run(matrix, 1) >= min(16 // weight.item_bytes, self.unit_channels)
+        )
+        return Tasks(self, weight, round_up(self.channels, self._step_channels) // self.unit_channels, wide)
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """How `tasks.cuh` cuts up the packing of a filter."""
+
+    packing: Packing
+    weight: Operand
+    units: int  # of a tap
+    has_wide_loads: bool
+
+    @property
+    def thread_taps(self) -> int:
+        return math.prod(self.weight.shape[2:]) if self.has_wide_loads or self.packing.subpixel else 1
+
+    @property
+    def count(self) -> int:
+        return self.weight.shape[0] * math.prod(self.weight.shape[2:]) // self.thread_taps * self.units
+
+    @property
+    def constants(self) -> Struct:
+        return Struct(
+            {
+                "WIDE_LOADS": self.has_wide_loads,
+                "THREAD_TAPS": self.thread_taps,
+                "ACROSS_FILTERS": lies_across(self.weight),
+                "FILTERS_FASTEST": abs(self.weight.strides[0]) == 1,
+                "REORDERS_TAPS": bool(self.packing.tap_places),
+                "TAP_PLACE": self.packing.tap_places or (0,),
+            }
+        )
+
+    def values(self, large: bool) -> tuple[int, ...]:
+        """The fields of `Packer`."""
+        return *params.divisors((self.units, self.weight.shape[0]), large), self.count, self.packing.plane_bytes

@@ -20,6 +20,7 @@ class Regroup:
     launch: Launch
     seconds: float
     packing: ClassVar[None] = None
+    packs_itself: ClassVar[bool] = False
 
     @property
     def steps(self) -> list[Step]:

@@ -1,0 +1,104 @@
+// Packs the filter within the halo kernel, which saves a launch.
+//
+// The tasks are cut into slices, one for each of the first blocks. A block's consumers pack its own. Its filter warp
+// then marks that as done, and waits for the others. Their blocks may not be running, where other work holds the SMs.
+// So it waits only for a while, and then has missing slices packed too. Their owners will write the same bytes again.
+//
+// The marks follow the packed filter, in a word for each lane of that warp:
+//
+//   word 0       [48 bits of the token][how many blocks have left]
+//   word 1 + i   [48 bits of the token][a bit for each of the slices 16 i to 16 i + 15]
+//
+// The first block to need a word finds anything there, and writes the token. The last to leave clears them all. So they
+// need no launch to initialise them, a graph can be replayed, and blocks may run in any order.
+#include "common/maximum.cuh"
+#include "halo/staging.cuh"
+
+struct SlicePacking {
+  static constexpr int THREADS = Config::CONSUMERS * THREADS_PER_CONSUMER, WORD_SLICES = 16, NO_SLICE = -1;
+  const Params& params;
+
+  DEVICE void init() const { barrier_init(own_slice_barrier(), 1); }
+
+  // For all consumers, in the place of `wait_for_predecessor`.
+  DEVICE void pack() const {
+    if (!params.unpacked) return wait_for_predecessor();
+    for_tasks(block_index(), [&](const PackTask& task) { prefetch_task(params.problem, params.unpacked, task); });
+    wait_for_predecessor();
+    for (int slice = block_index(); slice != NO_SLICE; slice = next_slice()) {
+      for_tasks(slice, [&](const PackTask& task) {
+        pack_task(params.problem, params.packer, params.unpacked, (char*)params.problem.weight, task);
+      });
+      sync_with_filter_warp();  // it is packed
+      sync_with_filter_warp();  // the next is named
+    }
+  }
+
+  // For those who load halos, whose requests would otherwise stand in the filter's way.
+  DEVICE void wait_for_own_slice() const {
+    if (params.unpacked) barrier_wait(own_slice_barrier(), 0);
+  }
+
+  // For the whole filter warp.
+  DEVICE void wait_for_all_slices(int lane) const {
+    if (!params.unpacked) return;
+    const int slices = params.slices, first_slice = (lane - 1) * WORD_SLICES;
+    u64* word = words() + lane;
+    u32 missing = lane ? (1 << greater(lesser(slices - first_slice, WORD_SLICES), 0)) - 1 : 0;
+    bool is_own = true;
+    for (int slice = block_index(); slice != NO_SLICE; is_own = false) {
+      const bool marks = slice < slices && lane == 1 + slice / WORD_SLICES;
+      if (marks || lane == 0) {
+        const u64 seen = acquire(word);
+        if (!has_token(seen)) replace_word(word, seen, blank_word());
+      }
+      sync_with_filter_warp();
+      if (marks) publish_bits(word, 1 << slice % WORD_SLICES);
+      sync_warp();
+      if (is_own && lane == 0) barrier_arrive(own_slice_barrier());
+      for (int polls = is_own ? params.patience : 1; missing && polls > 0; polls--)
+        if (const u64 seen = acquire(word); has_token(seen)) missing &= ~seen;
+      slice = preferred_slice(first_slice, missing);
+      if (lane == 0) store_shared<4>(next_slice_place(), {u32(slice)});
+      sync_with_filter_warp();
+    }
+    if constexpr (Config::WGMMA) fence_async_proxy_global();
+  }
+
+  // For that warp's first lane, when it has nothing more to do.
+  DEVICE void leave() const {
+    if (!params.unpacked || count_up(words()) - blank_word() + 1 < block_count()) return;
+    for (int i = 0; i <= ceil_div(params.slices, WORD_SLICES); i++) store_global<8>(words() + i, {});
+  }
+
+ private:
+  static DEVICE void sync_with_filter_warp() { sync_threads(1, THREADS + 32); }  // later the first consumer's barrier
+  static DEVICE u32 own_slice_barrier() { return residual_barriers() + 16 * Config::CONSUMERS * Config::TMA_RESIDUAL; }
+  static DEVICE u32 next_slice_place() { return own_slice_barrier() + 8; }
+  static DEVICE int next_slice() { return warp_uniform(load_shared<4>(next_slice_place()).word[0]); }
+
+  DEVICE u64* words() const {
+    return (u64*)((char*)params.problem.weight + Config::PLANES * params.packer.plane_bytes);
+  }
+  DEVICE u64 blank_word() const { return u64(params.tiling.ready_token) >> WORD_SLICES << WORD_SLICES; }
+  DEVICE bool has_token(u64 word) const { return (word ^ blank_word()) >> WORD_SLICES == 0; }
+
+  template <class Visit>
+  DEVICE void for_tasks(int slice, Visit visit) const {
+    const Index first = lesser<int>(slice, params.slices) * Index(params.slice_tasks);
+    const Index end = lesser(first + Index(params.slice_tasks), Index(params.packer.tasks));
+#pragma unroll 1
+    for (Index number = first + thread_index(); number < end; number += THREADS)
+      visit(PackTask::numbered(params.packer, number));
+  }
+
+  // Of those that the lanes miss. Blocks prefer different ones, and so share them out.
+  static DEVICE int preferred_slice(int first_slice, u32 missing) {
+    u32 best = 0;
+#pragma unroll 1
+    for (int slice = first_slice; missing; missing /= 2, slice++)
+      if (missing % 2) best = greater(best, ~u32(slice ^ block_index()));
+    best = warp_uniform(warp_maximum(best));
+    return best ? ~best ^ block_index() : NO_SLICE;
+  }
+};
