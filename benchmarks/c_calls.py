@@ -16,7 +16,7 @@ from haloconv._bench.timing import time_layers
 from haloconv._bench.workload import Workload
 
 ROUNDS = 3  # in turns, as one sample of a layer of 2 us can be 4% out
-REST_SECONDS = 0.5  # a rested GPU is up to a tenth faster, and it rests before the program's turn while ggml computes
+REST_SECONDS = 0.5  # before each turn, as a rested GPU is up to a tenth faster
 
 
 def line_of(case: Case, type_kernel: str) -> str:
@@ -28,6 +28,7 @@ def line_of(case: Case, type_kernel: str) -> str:
 
 def in_c(program: subprocess.Popen[str], line: str) -> tuple[float, float]:
     """Microseconds of the device and of the host."""
+    time.sleep(REST_SECONDS)
     print(line, end="", file=program.stdin, flush=True)
     report = program.stdout.readline()
     if not (times := re.search(r": ok, error \S+, device (\S+) us, host (\S+) us", report)):

@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <functional>
 #include <iostream>
+#include <optional>
 #include <thread>
 
 #include "ggml_layer.h"
@@ -99,26 +100,36 @@ static float largest_error(const Layer& layer, const Call& work) {
   return largest;
 }
 
-static int run(const haloconv_bundle* bundle, const std::string& line, CUstream stream) {
-  Layer layer(line);
-  ggml_tensor *node = layer.node, *filter = node->src[0], *input = node->src[1];
-  size_t workspace_bytes;
-  if (!haloconv_ggml_supports(bundle, node, &workspace_bytes)) return std::printf("%s\n", haloconv_message()), 3;
-  layer.compute_on_cpu(std::clamp(std::thread::hardware_concurrency(), 1u, 16u));  // a container may show more
+// A layer with ggml's result, and its arrays on the GPU.
+struct Prepared {
+  Prepared(const std::string& line, size_t workspace_bytes) : line(line), layer(line), workspace(workspace_bytes) {
+    layer.compute_on_cpu(std::clamp(std::thread::hardware_concurrency(), 1u, 16u));  // a container may show more
+    pixels.take(layer.node->src[1]), weights.take(layer.node->src[0]);
+    layer.node->data = reinterpret_cast<void*>(result.address);
+  }
 
-  const DeviceMemory pixels(ggml_nbytes(input)), weights(ggml_nbytes(filter)), result(ggml_nbytes(node)),
-      workspace(workspace_bytes);
-  pixels.take(input), weights.take(filter);
-  node->data = reinterpret_cast<void*>(result.address);
-  const Call call = [&] {
-    check(haloconv_ggml_compute(bundle, node, reinterpret_cast<void*>(workspace.address), workspace_bytes, stream));
-  };
+  const std::string line;
+  Layer layer;
+  const DeviceMemory workspace, pixels{ggml_nbytes(layer.node->src[1])}, weights{ggml_nbytes(layer.node->src[0])},
+      result{ggml_nbytes(layer.node)};
+};
+
+// A line that repeats the `last` is checked and timed again, with no new work for ggml.
+static int run(const haloconv_bundle* bundle, const std::string& line, CUstream stream, std::optional<Prepared>& last) {
+  size_t workspace_bytes;
+  if (!haloconv_ggml_supports(bundle, Layer(line).node, &workspace_bytes))
+    return std::printf("%s\n", haloconv_message()), 3;
+  if (!last || last->line != line) last.emplace(line, workspace_bytes);
+
+  const Layer& layer = last->layer;
+  void* workspace = reinterpret_cast<void*>(last->workspace.address);
+  const Call call = [&] { check(haloconv_ggml_compute(bundle, layer.node, workspace, workspace_bytes, stream)); };
   const float direct_error = largest_error(layer, call);
   const int calls = std::clamp(int(1500 / device_us(call, 1, stream)), 1, 100);  // as `haloconv bench` fills a graph
   double on_device;
   const float error = std::max(direct_error, largest_error(layer, [&] { on_device = device_us(call, calls, stream); }));
   // With a float16 filter the kernels may round the input to 11 bits, which the reference does not.
-  const bool is_right = error < (filter->type == GGML_TYPE_F16 ? 5e-3 : 1e-4);
+  const bool is_right = error < (layer.node->src[0]->type == GGML_TYPE_F16 ? 5e-3 : 1e-4);
   std::printf("%s: %s, error %.1e, device %.2f us, host %.2f us\n", line.c_str(), is_right ? "ok" : "WRONG", error,
               on_device, host_us(call));
   return !is_right;
@@ -136,8 +147,9 @@ int main(int count, char** arguments) try {
   check(cuCtxPushCurrent(context));
   check(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
   int status = 0;
+  std::optional<Prepared> last;
   for (std::string line; std::getline(std::cin, line); std::fflush(stdout))
-    if (!line.empty()) status |= run(bundle, line, stream);
+    if (!line.empty()) status |= run(bundle, line, stream, last);
   haloconv_close(bundle);
   return status;
 } catch (const std::exception& error) {
