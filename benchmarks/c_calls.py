@@ -7,12 +7,15 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from itertools import pairwise
 from statistics import median
+
+import torch
 
 from haloconv._bench import case_files
 from haloconv._bench.cases import GGML_MODES, Case
 from haloconv._bench.machine import open_machine
-from haloconv._bench.timing import time_layers
 from haloconv._bench.workload import Workload
 
 ROUNDS = 3  # in turns, as one sample of a layer of 2 us can be 4% out
@@ -36,12 +39,29 @@ def in_c(program: subprocess.Popen[str], line: str) -> tuple[float, float]:
     return float(times[1]), float(times[2])
 
 
-def in_python(workload: Workload, expected_us: float) -> float:
-    """In a graph as long as the program's: a very short layer takes longer, the more calls follow one another."""
+def replayed_us(call: Callable[[], object], calls: int) -> float:
+    """As the program's `device_us`."""
+    graph, ends = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(10)]
+    graph.capture_begin()  # torch.cuda.graph would collect garbage first, and so rest the GPU
+    for _ in range(calls):
+        call()
+    graph.capture_end()
+    for end in ends:
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return median(1e3 * start.elapsed_time(end) / calls for start, end in pairwise(ends))
+
+
+def in_python(workload: Workload) -> float:
+    """By the program's own steps. A time depends on the graph's length, and on how long the GPU has been busy."""
     call = workload.call()
-    time.sleep(REST_SECONDS)
-    timings = time_layers({"haloconv": call}, workload.machine, expected_seconds=expected_us / 1e6)
-    return timings["haloconv"].seconds * 1e6
+    with torch.cuda.stream(torch.cuda.Stream()):
+        call()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        time.sleep(REST_SECONDS)
+        return replayed_us(call, min(max(int(1500 / replayed_us(call, 1)), 1), 100))
 
 
 def main(path: str, bundle: str, suite: str, type_kernel: str) -> None:
@@ -51,7 +71,7 @@ def main(path: str, bundle: str, suite: str, type_kernel: str) -> None:
             workload, samples = Workload.random(case, GGML_MODES[type_kernel], machine), []
             for _ in range(ROUNDS):
                 device_us, host_us = in_c(program, line_of(case, type_kernel))
-                samples.append((device_us, in_python(workload, device_us), host_us))
+                samples.append((device_us, in_python(workload), host_us))
             device_us, python_us, host_us = map(median, zip(*samples, strict=True))
             print(
                 f"{case.label}: {device_us} us, {device_us / python_us:.3f} of Python's; "

@@ -68,13 +68,6 @@ def test_graphs_are_sized_rotated_and_spared_slow_contenders(monkeypatch):
     assert timings["tiny"].extra_bytes == 3000
 
 
-def test_an_expected_time_sets_a_graphs_length_and_not_the_result():
-    gpu = ModelGpu()
-    machine = Machine(Device("cuda"), type("torch", (), {"cuda": gpu}))
-    found = timing.time_layers({"": gpu.kernel("", 150e-6)}, machine, rounds=1, expected_seconds=30e-6)[""]
-    assert (found.calls, found.seconds) == (50, pytest.approx(150e-6))
-
-
 @pytest.mark.parametrize("graphs", [False, True])
 def test_models_take_turns_in_loops_by_the_wall_clock(monkeypatch, graphs):
     gpu = ModelGpu()

@@ -70,12 +70,8 @@ def time_layers(
     machine: Machine,
     rounds: int | None = None,
     ours: Collection[str] = (),
-    expected_seconds: float | None = None,
 ) -> dict[str, Timing]:
-    """Those named in `ours` run on the machine's Vulkan adapter, if it has one.
-
-    `expected_seconds` sets how many calls a CUDA graph holds, in place of a first call's time.
-    """
+    """Those named in `ours` run on the machine's Vulkan adapter, if it has one."""
     rounds = rounds or ROUNDS[machine.device.kind]
     with _capture_stream(machine) if machine.is_cuda else retained_heap():
         timers: dict[str, _Timer] = {}
@@ -83,7 +79,7 @@ def time_layers(
             if name in ours and machine.adapter is not None:
                 timers[name] = _PassTimer(call, machine)
             elif machine.is_cuda:
-                timers[name] = _GraphTimer(call, machine, expected_seconds)
+                timers[name] = _GraphTimer(call, machine)
             else:
                 grow_heap(call)
                 timers[name] = _LoopTimer(call, machine, _LOOP_SECONDS)
@@ -212,7 +208,7 @@ def _captured(call: Call, machine: Machine, count: int, warm_up: bool) -> Call:
 
 
 class _GraphTimer(_Timer):
-    def __init__(self, call: Call, machine: Machine, expected_seconds: float | None) -> None:
+    def __init__(self, call: Call, machine: Machine) -> None:
         self._call, self._machine = call, machine
         call()
         machine.synchronize()
@@ -231,7 +227,7 @@ class _GraphTimer(_Timer):
         self.extra_bytes = memory_of(timed_call, machine).extra_bytes
         end.synchronize()
         # The GPU was idle until the host had launched, which is most of a small call's time.
-        self.rough_seconds = expected_seconds or max(start.elapsed_time(end) / 1e3 - issue_seconds, 1e-6)
+        self.rough_seconds = max(start.elapsed_time(end) / 1e3 - issue_seconds, 1e-6)
         self.calls_per_sample = _calls_within(_REPLAY_SECONDS, self.rough_seconds, _MOST_GRAPH_CALLS)
         self.host_seconds = _host_seconds(call, self.rough_seconds)
         machine.synchronize()
