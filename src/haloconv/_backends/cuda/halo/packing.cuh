@@ -29,8 +29,8 @@ struct SlicePacking {
       for_tasks(slice, [&](const PackTask& task) {
         pack_task(params.problem, params.packer, params.unpacked, (char*)params.problem.weight, task);
       });
-      sync_with_filter_warp();  // it is packed
-      sync_with_filter_warp();  // the next is named
+      signal_threads(IS_PACKED, THREADS + 32);
+      sync_threads(NEXT_IS_NAMED, THREADS + 32);
     }
   }
 
@@ -52,7 +52,7 @@ struct SlicePacking {
         const u64 seen = acquire(word);
         if (!has_token(seen)) replace_word(word, seen, blank_word());
       }
-      sync_with_filter_warp();
+      sync_threads(IS_PACKED, THREADS + 32);
       if (marks) publish_bits(word, 1 << slice % WORD_SLICES);
       sync_warp();
       if (is_own && lane == 0) barrier_arrive(own_slice_barrier());
@@ -60,8 +60,9 @@ struct SlicePacking {
         if (const u64 seen = acquire(word); has_token(seen)) missing &= ~seen;
       slice = preferred_slice(first_slice, missing);
       if (lane == 0) store_shared<4>(next_slice_place(), {u32(slice)});
-      sync_with_filter_warp();
+      signal_threads(NEXT_IS_NAMED, THREADS + 32);
     }
+    sync_warp();  // so that all lanes follow what each has acquired
     if constexpr (Config::WGMMA) fence_async_proxy_global();
   }
 
@@ -72,7 +73,8 @@ struct SlicePacking {
   }
 
  private:
-  static DEVICE void sync_with_filter_warp() { sync_threads(1, THREADS + 32); }  // later the first consumer's barrier
+  enum { IS_PACKED = 1, NEXT_IS_NAMED };  // barriers of the consumers and the filter warp; later of single consumers
+
   static DEVICE u32 own_slice_barrier() { return residual_barriers() + 16 * Config::CONSUMERS * Config::TMA_RESIDUAL; }
   static DEVICE u32 next_slice_place() { return own_slice_barrier() + 8; }
   static DEVICE int next_slice() { return warp_uniform(load_shared<4>(next_slice_place()).word[0]); }
