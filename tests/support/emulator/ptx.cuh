@@ -60,9 +60,8 @@ DEVICE int block_index() { return emulator::position.block; }
 DEVICE int block_count() { return emulator::position.blocks; }
 using emulator::shuffle;
 using emulator::sync_block;
+using emulator::sync_threads;
 using emulator::sync_warp;
-DEVICE void sync_threads(int name, int count) { emulator::sync_threads(name, count, true); }
-DEVICE void signal_threads(int name, int count) { emulator::sync_threads(name, count, false); }
 DEVICE int warp_uniform(int value) { return shuffle(value, 0); }
 DEVICE u32 shared_base() { return emulator::SHARED_BASE; }
 using emulator::wait_for_predecessor;

@@ -27,7 +27,7 @@ void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 // threads.cpp
 void sync_block();
 void sync_warp();
-void sync_threads(int name, int count, bool waits);
+void sync_threads(int name, int count);
 u32 shuffle(u32 value, int lane);
 void set_registers(int count, bool more);
 

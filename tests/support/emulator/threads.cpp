@@ -175,22 +175,21 @@ void sync_block() { meet(MOST_THREADS, "sync_block"); }
 void sync_warp() { meet(WARP, "sync_warp"); }
 
 // A warp counts as 32 threads, however many of them have exited.
-void sync_threads(int name, int count, bool waits) {
+void sync_threads(int name, int count) {
   if (name < 0 || name >= NAMED_BARRIERS || count <= 0 || count % WARP) fail("sync_threads(%d, %d)", name, count);
-  int arguments[] = {name, count, waits};
+  int arguments[] = {name, count};
   std::string& what = named_barriers[name].what;
   if (what.empty()) what = "sync_threads " + std::to_string(name);
   meet(WARP, what.c_str(), arguments, [](void* const* lanes) {
     const int* mine = static_cast<int*>(lanes[position.thread % WARP]);
     for (int lane = 0; lane < WARP; lane++)
-      if (lanes[lane] && memcmp(lanes[lane], mine, 3 * sizeof(int))) fail("a warp's lanes disagree on sync_threads");
+      if (lanes[lane] && memcmp(lanes[lane], mine, 2 * sizeof(int))) fail("a warp's lanes disagree on sync_threads");
     NamedBarrier& barrier = named_barriers[mine[0]];
     if (barrier.arrived && barrier.count != mine[1])
       fail("sync_threads(%d, %d), where others count %d", mine[0], mine[1], barrier.count);
     barrier.count = mine[1];
     barrier.arrived = (barrier.arrived + WARP) % barrier.count;
-    if (!barrier.arrived) return wake(barrier.waiters);
-    if (mine[2]) sleep_on(barrier.waiters, barrier.what.c_str());
+    barrier.arrived ? sleep_on(barrier.waiters, barrier.what.c_str()) : wake(barrier.waiters);
   });
 }
 

@@ -21,10 +21,6 @@ DEVICE int block_count() { return gridDim.x; }
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_threads(int name, int count) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(count) : "memory"); }
-// Counts among those threads, and goes on. All who wait must do so at one place in the code.
-DEVICE void signal_threads(int name, int count) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(count) : "memory");
-}
 // Collective. The value of lane 0, which tells the compiler that it is the same across the warp.
 DEVICE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }

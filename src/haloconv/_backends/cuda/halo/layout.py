@@ -207,7 +207,7 @@ class Layout:
     @cached
     def shared_bytes(self) -> int:
         config = self.config
-        barriers = config.halo_stages + config.filter_stages + config.raw_stages + self.can_pack
+        barriers = config.halo_stages + config.filter_stages + config.raw_stages + 2 * self.can_pack
         return self.barriers_offset + BARRIER_BYTES * (
             barriers + config.shape.consumers * self.access.tma_residual(config.shape)
         )

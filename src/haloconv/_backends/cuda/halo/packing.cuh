@@ -18,25 +18,31 @@ struct SlicePacking {
   static constexpr int THREADS = Config::CONSUMERS * THREADS_PER_CONSUMER, WORD_SLICES = 16, NO_SLICE = -1;
   const Params& params;
 
-  DEVICE void init() const { barrier_init(own_slice_barrier(), 1); }
+  DEVICE void init() const {
+    barrier_init(shared(IS_PACKED), THREADS / 32);
+    barrier_init(shared(OWN_IS_MARKED), 1);
+    barrier_init(shared(NEXT_IS_NAMED), 1);
+  }
 
   // For all consumers, in the place of `wait_for_predecessor`.
   DEVICE void pack() const {
     if (!params.unpacked) return wait_for_predecessor();
     for_tasks(block_index(), [&](const PackTask& task) { prefetch_task(params.problem, params.unpacked, task); });
     wait_for_predecessor();
-    for (int slice = block_index(); slice != NO_SLICE; slice = next_slice()) {
+    for (int slice = block_index(), round = 0; slice != NO_SLICE; round++) {
       for_tasks(slice, [&](const PackTask& task) {
         pack_task(params.problem, params.packer, params.unpacked, (char*)params.problem.weight, task);
       });
-      signal_threads(IS_PACKED, THREADS + 32);
-      sync_threads(NEXT_IS_NAMED, THREADS + 32);
+      sync_warp();
+      if (thread_index() % 32 == 0) barrier_arrive(shared(IS_PACKED));
+      barrier_wait(shared(NEXT_IS_NAMED), round % 2);
+      slice = warp_uniform(thread_index() % 32 == 0 ? load_shared<4>(shared(NEXT_SLICE)).word[0] : 0);
     }
   }
 
   // For those who load halos, whose requests would otherwise stand in the filter's way.
   DEVICE void wait_for_own_slice() const {
-    if (params.unpacked) barrier_wait(own_slice_barrier(), 0);
+    if (params.unpacked) barrier_wait(shared(OWN_IS_MARKED), 0);
   }
 
   // For the whole filter warp.
@@ -45,24 +51,24 @@ struct SlicePacking {
     const int slices = params.slices, first_slice = (lane - 1) * WORD_SLICES;
     u64* word = words() + lane;
     u32 missing = lane ? (1 << greater(lesser(slices - first_slice, WORD_SLICES), 0)) - 1 : 0;
-    bool is_own = true;
-    for (int slice = block_index(); slice != NO_SLICE; is_own = false) {
+    for (int slice = block_index(), round = 0; slice != NO_SLICE; round++) {
       const bool marks = slice < slices && lane == 1 + slice / WORD_SLICES;
       if (marks || lane == 0) {
         const u64 seen = acquire(word);
         if (!has_token(seen)) replace_word(word, seen, blank_word());
       }
-      sync_threads(IS_PACKED, THREADS + 32);
+      barrier_wait(shared(IS_PACKED), round % 2);
       if (marks) publish_bits(word, 1 << slice % WORD_SLICES);
       sync_warp();
-      if (is_own && lane == 0) barrier_arrive(own_slice_barrier());
-      for (int polls = is_own ? params.patience : 1; missing && polls > 0; polls--)
+      if (round == 0 && lane == 0) barrier_arrive(shared(OWN_IS_MARKED));
+      for (int polls = round == 0 ? params.patience : 1; missing && polls > 0; polls--)
         if (const u64 seen = acquire(word); has_token(seen)) missing &= ~seen;
       slice = preferred_slice(first_slice, missing);
-      if (lane == 0) store_shared<4>(next_slice_place(), {u32(slice)});
-      signal_threads(NEXT_IS_NAMED, THREADS + 32);
+      if (lane == 0) store_shared<4>(shared(NEXT_SLICE), {u32(slice)}), barrier_arrive(shared(NEXT_IS_NAMED));
     }
-    sync_warp();  // so that all lanes follow what each has acquired
+    // All lanes follow what each has acquired. After `sync_warp`, ptxas would still take them to be apart, and load
+    // filters with no uniform registers.
+    sync_threads(1 + Config::WGMMA * Config::CONSUMERS, 32);
     if constexpr (Config::WGMMA) fence_async_proxy_global();
   }
 
@@ -73,11 +79,10 @@ struct SlicePacking {
   }
 
  private:
-  enum { IS_PACKED = 1, NEXT_IS_NAMED };  // barriers of the consumers and the filter warp; later of single consumers
-
-  static DEVICE u32 own_slice_barrier() { return residual_barriers() + 16 * Config::CONSUMERS * Config::TMA_RESIDUAL; }
-  static DEVICE u32 next_slice_place() { return own_slice_barrier() + 8; }
-  static DEVICE int next_slice() { return warp_uniform(load_shared<4>(next_slice_place()).word[0]); }
+  enum Shared { IS_PACKED, OWN_IS_MARKED, NEXT_IS_NAMED, NEXT_SLICE };  // three barriers and a number, after all others
+  static DEVICE u32 shared(Shared place) {
+    return residual_barriers() + 16 * Config::CONSUMERS * Config::TMA_RESIDUAL + 8 * place;
+  }
 
   DEVICE u64* words() const {
     return (u64*)((char*)params.problem.weight + Config::PLANES * params.packer.plane_bytes);
