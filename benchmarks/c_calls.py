@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from itertools import pairwise
 from statistics import median
 
@@ -19,7 +18,7 @@ from haloconv._bench.machine import open_machine
 from haloconv._bench.workload import Workload
 
 ROUNDS = 3  # in turns, as one sample of a layer of 2 us can be 4% out
-REST_SECONDS = 0.5  # before each turn, as a rested GPU is up to a tenth faster
+REST_SECONDS = 0.5  # as the program rests the GPU
 
 
 def line_of(case: Case, type_kernel: str) -> str:
@@ -29,39 +28,29 @@ def line_of(case: Case, type_kernel: str) -> str:
     return f"CONV_2D {type_kernel} {'cwhn' if case.cwhn else 'whcn'} 0 {' '.join(map(str, (*sizes, *settings)))}\n"
 
 
-def in_c(program: subprocess.Popen[str], line: str) -> tuple[float, float]:
-    """Microseconds of the device and of the host."""
-    time.sleep(REST_SECONDS)
+def in_c(program: subprocess.Popen[str], line: str) -> tuple[float, int, float]:
+    """The device's microseconds, the calls in a graph, and the host's microseconds."""
     print(line, end="", file=program.stdin, flush=True)
     report = program.stdout.readline()
-    if not (times := re.search(r": ok, error \S+, device (\S+) us, host (\S+) us", report)):
+    if not (found := re.search(r": ok, error \S+, device (\S+) us in graphs of (\d+), host (\S+) us", report)):
         sys.exit(report or "the program stopped")
-    return float(times[1]), float(times[2])
+    return float(found[1]), int(found[2]), float(found[3])
 
 
-def replayed_us(call: Callable[[], object], calls: int) -> float:
-    """As the program's `device_us`."""
+def in_python(workload: Workload, calls: int) -> float:
+    """As the program's `device_us`. A time depends on the graph's length, and on how long the GPU has been busy."""
+    call = workload.call()
     graph, ends = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(10)]
-    graph.capture_begin()  # torch.cuda.graph would collect garbage first, and so rest the GPU
-    for _ in range(calls):
-        call()
-    graph.capture_end()
+    call()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            call()
+    time.sleep(REST_SECONDS)
     for end in ends:
         graph.replay()
         end.record()
     torch.cuda.synchronize()
     return median(1e3 * start.elapsed_time(end) / calls for start, end in pairwise(ends))
-
-
-def in_python(workload: Workload) -> float:
-    """By the program's own steps. A time depends on the graph's length, and on how long the GPU has been busy."""
-    call = workload.call()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        call()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        time.sleep(REST_SECONDS)
-        return replayed_us(call, min(max(int(1500 / replayed_us(call, 1)), 1), 100))
 
 
 def main(path: str, bundle: str, suite: str, type_kernel: str) -> None:
@@ -70,8 +59,8 @@ def main(path: str, bundle: str, suite: str, type_kernel: str) -> None:
         for case in cases:
             workload, samples = Workload.random(case, GGML_MODES[type_kernel], machine), []
             for _ in range(ROUNDS):
-                device_us, host_us = in_c(program, line_of(case, type_kernel))
-                samples.append((device_us, in_python(workload), host_us))
+                device_us, calls, host_us = in_c(program, line_of(case, type_kernel))
+                samples.append((device_us, in_python(workload, calls), host_us))
             device_us, python_us, host_us = map(median, zip(*samples, strict=True))
             print(
                 f"{case.label}: {device_us} us, {device_us / python_us:.3f} of Python's; "

@@ -126,12 +126,13 @@ static int run(const haloconv_bundle* bundle, const std::string& line, CUstream 
   const Call call = [&] { check(haloconv_ggml_compute(bundle, layer.node, workspace, workspace_bytes, stream)); };
   const float direct_error = largest_error(layer, call);
   const int calls = std::clamp(int(1500 / device_us(call, 1, stream)), 1, 100);  // as `haloconv bench` fills a graph
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));                   // a rested GPU is up to a tenth faster
   double on_device;
   const float error = std::max(direct_error, largest_error(layer, [&] { on_device = device_us(call, calls, stream); }));
   // With a float16 filter the kernels may round the input to 11 bits, which the reference does not.
   const bool is_right = error < (layer.node->src[0]->type == GGML_TYPE_F16 ? 5e-3 : 1e-4);
-  std::printf("%s: %s, error %.1e, device %.2f us, host %.2f us\n", line.c_str(), is_right ? "ok" : "WRONG", error,
-              on_device, host_us(call));
+  std::printf("%s: %s, error %.1e, device %.2f us in graphs of %d, host %.2f us\n", line.c_str(),
+              is_right ? "ok" : "WRONG", error, on_device, calls, host_us(call));
   return !is_right;
 }
 
