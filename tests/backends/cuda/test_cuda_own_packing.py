@@ -44,7 +44,7 @@ def slices_of(choice):
 
 @pytest.fixture
 def at_any_cost(monkeypatch):
-    monkeypatch.setattr(Slices, "suit", lambda slices, seconds: True)
+    monkeypatch.setattr(Slices, "suit", lambda slices, tasks, seconds: True)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -103,6 +103,7 @@ def test_a_vaes_layers_take_one_launch_each(mode):
     "changes",
     [
         {"channels": 1280, "filters": 1280, "sizes": (8, 8), "mode": "fp32"},
+        {"batch": 2, "channels": 640, "filters": 640, "sizes": (64, 64), "stride": 2, "mode": "fp32"},
         {"input": LAST, "taps": (4, 4)},
         {"weight": Layout("hwio"), "mode": "fp32"},
         {"mode": "fp16_fp8"},

@@ -10,7 +10,8 @@ MARK_BYTES = 32 * 8
 _MOST_SLICES = 31 * 16
 _SPARE_REGISTERS = 32  # of a consumer, beside the elements of a task
 _LEAST_POLLS, _PASS_POLLS = 16, 8  # each is a trip to the L2 cache, so these outlast a block that is only slow
-_SECONDS_FOR_A_PASS = 50e-6  # each loses up to 1 us to the many more threads of a launch of its own
+# A pass loses to the many more threads of a launch of its own: up to 1 us, or 3 us where threads split many taps.
+_SECONDS_FOR_A_PASS, _SECONDS_FOR_A_SPLITTING_PASS = 50e-6, 300e-6
 
 
 def tasks_of(layout: Layout) -> Tasks | None:
@@ -33,6 +34,7 @@ class Slices(NamedTuple):
         """The fields of the kernel's parameter after its `Packer`."""
         return self.number, self.tasks, _LEAST_POLLS + _PASS_POLLS * self.passes
 
-    def suit(self, seconds: float) -> bool:
-        """Whether they cost a call of that length next to nothing."""
-        return self.passes <= max(1, seconds / _SECONDS_FOR_A_PASS)
+    def suit(self, tasks: Tasks, seconds: float) -> bool:
+        """Whether they cost a call of that length little."""
+        splits = tasks.packing.planes > 1 and tasks.thread_taps > 1
+        return self.passes <= max(1, seconds / (_SECONDS_FOR_A_SPLITTING_PASS if splits else _SECONDS_FOR_A_PASS))

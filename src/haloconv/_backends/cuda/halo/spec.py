@@ -288,7 +288,7 @@ class HaloChoice(CudaChoice[HaloSpec]):
     @property
     def packs_itself(self) -> bool:
         tasks = self.spec.pack_tasks
-        return tasks is not None and self._slices(tasks).suit(self.seconds)
+        return tasks is not None and self._slices(tasks).suit(tasks, self.seconds)
 
     @property
     def packed_bytes(self) -> int:
