@@ -67,7 +67,7 @@ def test_large_vae_layers_run_on_wgmma_with_no_scratch_but_the_filter(mode):
         if case.r == 3 and min(case.c, case.k) >= 128:
             choice = planner.choose(CUDA, case.problem(MODES[mode]), CARDS["h100"])
             assert (choice.kernel, choice.workspace_bytes) == ("wgmma", 0)
-            assert choice.packed_bytes == (0 if mode == "nhwc" else 2 * case.k * case.c * 9)
+            assert choice.packed_bytes == (0 if mode == "nhwc" else 2 * case.k * case.c * 9 + 256)  # with its marks
 
 
 @pytest.mark.parametrize(("card", "kernel"), [("h100", "wgmma"), ("rtx3090", "fma"), ("rtx4090", "fma")])
