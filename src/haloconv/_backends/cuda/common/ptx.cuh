@@ -31,8 +31,8 @@ DEVICE u32 shared_base() {
   return __cvta_generic_to_shared(shared);
 }
 
-// On Hopper and later a kernel may start before its predecessor ends, and must call this before it touches any global
-// memory.
+// On Hopper and later a kernel may start before its predecessor ends, and must call this before it loads or stores any
+// global memory.
 DEVICE void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

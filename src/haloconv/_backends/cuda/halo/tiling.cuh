@@ -33,7 +33,6 @@
 #include "pack/tasks.cuh"
 #endif
 
-using Operand = Config::Operand;
 constexpr bool HAS_DEPTH = Config::RANK == 3;
 constexpr int Y = Config::RANK - 2, X = Config::RANK - 1;
 constexpr bool is_outer(int axis) { return axis < Y + Config::OUTER_AXES; }
