@@ -57,9 +57,13 @@ DEVICE Unit subpixel_unit(const RawTap (&raw)[Packing::THREAD_TAPS], int parity,
 
 using RawTaps = RawTap[Packing::THREAD_TAPS];
 
+// The task's first channel, at its filter's first tap.
+DEVICE const Weight* source_of(const Problem& p, const Weight* weight, const PackTask& task) {
+  return weight + (weight_offset(p, task.filter) + task.unit * UNIT_TERMS * Index(p.weight_strides.channel));
+}
+
 DEVICE void prefetch_task(const Problem& p, const Weight* weight, const PackTask& task) {
-  const Weight* from =
-      weight + (weight_offset(p, task.filter) + task.unit * UNIT_TERMS * Index(p.weight_strides.channel));
+  const Weight* from = source_of(p, weight, task);
 #pragma unroll
   for (int i = 0; Packing::WIDE_LOADS && i < UNIT_TERMS * Packing::THREAD_TAPS; i += 128 / sizeof(Weight))
     prefetch_global(from + i);
@@ -67,7 +71,7 @@ DEVICE void prefetch_task(const Problem& p, const Weight* weight, const PackTask
 
 DEVICE void load_task(const Problem& p, const Weight* weight, const PackTask& task, RawTaps& raw) {
   const Index channel = task.unit * UNIT_TERMS, channel_stride = p.weight_strides.channel;
-  const Weight* from = weight + (weight_offset(p, task.filter) + channel * channel_stride);
+  const Weight* from = source_of(p, weight, task);
   if constexpr (Packing::WIDE_LOADS) {
     constexpr int RUN = lesser<int>(16 / sizeof(Weight), UNIT_TERMS);
 #pragma unroll
