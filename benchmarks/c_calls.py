@@ -17,8 +17,8 @@ from haloconv._bench.cases import GGML_MODES, Case
 from haloconv._bench.machine import open_machine
 from haloconv._bench.workload import Workload
 
-ROUNDS = 3  # in turns, as one sample of a layer of 2 us can be 4% out
-REST_SECONDS = 0.5  # as the program rests the GPU
+ROUNDS = 5  # in turns, as one sample of a short layer can be 5% out
+REST_SECONDS = 0.25  # as the program rests the GPU
 
 
 def line_of(case: Case, type_kernel: str) -> str:
@@ -40,7 +40,7 @@ def in_c(program: subprocess.Popen[str], line: str) -> tuple[float, int, float]:
 def in_python(workload: Workload, calls: int) -> float:
     """As the program's `device_us`. A time depends on the graph's length, and on how long the GPU has been busy."""
     call = workload.call()
-    graph, ends = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(10)]
+    graph, ends = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(4)]
     call()
     with torch.cuda.graph(graph):
         for _ in range(calls):

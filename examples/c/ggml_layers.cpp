@@ -58,7 +58,8 @@ static double host_us(const Call& call) {
   return median(times);
 }
 
-// For one call, from nine replays of a CUDA graph of `calls`, after one that uploads it.
+// For one call, from three replays of a CUDA graph of `calls`, after one that uploads it. They are so few because a
+// GPU that has been busy for some tens of milliseconds may slow down by a tenth.
 static double device_us(const Call& call, int calls, CUstream stream) {
   CUgraph graph;
   CUgraphExec replay;
@@ -66,7 +67,7 @@ static double device_us(const Call& call, int calls, CUstream stream) {
   for (int i = 0; i < calls; i++) call();
   check(cuStreamEndCapture(stream, &graph));
   check(cuGraphInstantiate(&replay, graph, 0));
-  std::vector<CUevent> ends(10);
+  std::vector<CUevent> ends(4);
   for (CUevent& end : ends) check(cuEventCreate(&end, CU_EVENT_DEFAULT));
   for (CUevent end : ends) check(cuGraphLaunch(replay, stream)), check(cuEventRecord(end, stream));
   check(cuCtxSynchronize());
@@ -126,7 +127,7 @@ static int run(const haloconv_bundle* bundle, const std::string& line, CUstream 
   const Call call = [&] { check(haloconv_ggml_compute(bundle, layer.node, workspace, workspace_bytes, stream)); };
   const float direct_error = largest_error(layer, call);
   const int calls = std::clamp(int(1500 / device_us(call, 1, stream)), 1, 100);  // as `haloconv bench` fills a graph
-  std::this_thread::sleep_for(std::chrono::milliseconds(500));                   // a rested GPU is up to a tenth faster
+  std::this_thread::sleep_for(std::chrono::milliseconds(250));                   // until the GPU is at full speed again
   double on_device;
   const float error = std::max(direct_error, largest_error(layer, [&] { on_device = device_us(call, calls, stream); }));
   // With a float16 filter the kernels may round the input to 11 bits, which the reference does not.
