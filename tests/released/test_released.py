@@ -1,4 +1,7 @@
-"""What users wrote and stored with a release goes on working. 0d3c81ed wrote the files read here: never renew them."""
+"""What users wrote and stored with a release goes on working. Never renew the files read here; a release adds to them.
+
+0d3c81ed wrote the pickled model and tuning/, of format 1. f43a287 wrote tuning_2/, which has the same winners.
+"""
 
 import json
 import shutil
@@ -47,14 +50,14 @@ def is_the_winner(name):
     return choice.kernel == kernel and all(phrase in " ".join(choice.explain().values()) for phrase in phrases)
 
 
-@pytest.fixture
-def install_tuning(tmp_path, monkeypatch):
+@pytest.fixture(params=["tuning", "tuning_2"])
+def install_tuning(request, tmp_path, monkeypatch):
     """And the planner prefers its slowest candidates, so that no refit can make it find a winner by itself."""
     monkeypatch.setattr(planner, "_seconds", lambda choice: -choice.seconds)
     monkeypatch.setenv("HALOCONV_CACHE_DIR", str(tmp_path / "empty"))
 
     def install():
-        shutil.copytree(HERE / "tuning", tmp_path / "tuned" / "tuning")
+        shutil.copytree(HERE / request.param, tmp_path / "tuned" / "tuning")
         monkeypatch.setenv("HALOCONV_CACHE_DIR", str(tmp_path / "tuned"))
 
     return install

@@ -1,4 +1,4 @@
-"""The problems whose winners the files in tuning/ hold."""
+"""The problems whose winners the files in tuning/ and tuning_2/ hold."""
 
 from cases import LAST, SHARED, Case
 
